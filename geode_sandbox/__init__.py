@@ -1,0 +1,1 @@
+"""Run an AI agent on untrusted work, in a container, with a receipt for every change."""

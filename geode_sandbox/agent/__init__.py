@@ -1,0 +1,1 @@
+"""The model loop: a turn in six phases."""

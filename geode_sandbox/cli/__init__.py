@@ -1,0 +1,1 @@
+"""Arguments in, rich output out."""

@@ -1,0 +1,28 @@
+"""Where settings, state and the files that we ship are kept."""
+
+import os
+from pathlib import Path
+
+import platformdirs
+
+APPLICATION = "geode-sandbox"
+
+
+def config_folder() -> Path:
+    return _home() or platformdirs.user_config_path(APPLICATION)
+
+
+def state_folder() -> Path:
+    home = _home()
+    return home / "state" if home else platformdirs.user_state_path(APPLICATION)
+
+
+def shipped(name: str) -> Path:
+    """`images` or `policies`: inside the package in a wheel, beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+def _home() -> Path | None:
+    home = os.environ.get("GEODE_SANDBOX_HOME")
+    return Path(home).expanduser().absolute() if home else None

@@ -1,0 +1,37 @@
+"""Errors that a user can act on. Each message names the cause and the remedy."""
+
+
+class GeodeError(Exception):
+    """The root of our errors. The class says whose fault it is, and sets the exit code."""
+
+    exit_code = 1
+
+
+class UsageError(GeodeError):
+    """The operator gave a wrong argument, file or setting."""
+
+    exit_code = 2
+
+
+class ApplyRefused(GeodeError):
+    """Changes were not written to the host, because that would lose work or leave the folder."""
+
+
+class CallFailed(GeodeError):
+    """A transfer was refused or failed. `Session.call` gives a result instead of raising this."""
+
+
+class EngineError(GeodeError):
+    """The container engine is missing, or failed."""
+
+    exit_code = 4
+
+
+class SandboxLost(EngineError):
+    """The container or its channel is gone, or the guest broke the protocol."""
+
+
+class StorageError(GeodeError):
+    """The state folder cannot be read or written."""
+
+    exit_code = 4
