@@ -1,0 +1,94 @@
+"""What the loop asks of a model, what it gets back, and how a request can fail."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.messages import AssistantMessage, Message, ToolSchema, Usage
+
+Effort = Literal["low", "medium", "high", "xhigh", "max"]
+Stop = Literal["end", "calls", "length", "refusal", "pause"]
+OnText = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[ToolSchema] = ()
+    allow_tools: bool = True
+    """False forbids calls but keeps the tools declared, so that caches and signatures hold."""
+    max_output_tokens: int = 32768
+    effort: Effort = "high"
+    cache_key: str = ""
+    """The same for all requests of one conversation."""
+    json_schema: dict[str, Any] | None = None
+    """Asks for a reply whose text is JSON of this shape."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """One finished reply.
+
+    Every call in `message` needs a result. With `length` each of them has a `problem`, and with
+    `refusal` there are none.
+    """
+
+    message: AssistantMessage
+    stop: Stop
+    usage: Usage | None
+    cost_usd: float | None
+    model: str
+    """The id of the model that answered, which a router chooses."""
+    detail: str = ""
+    """The provider's reason for a `refusal` or a `length`."""
+
+
+class Model(Protocol):
+    name: str
+    """PROVIDER/MODEL."""
+    context_window: int
+    priced: bool
+    """Whether replies come with a cost."""
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
+        """Make one attempt. Raises `ModelError`."""
+
+    async def aclose(self) -> None: ...
+
+
+FailureKind = Literal[
+    "connection",
+    "timeout",
+    "rate_limit",
+    "server",
+    "empty_output",
+    "unknown",
+    "auth",
+    "bad_request",
+    "not_found",
+    "invalid_response",
+    "billing",
+    "context_overflow",
+]
+
+_TEMPORARY = ("connection", "timeout", "rate_limit", "server", "empty_output", "unknown")
+
+
+class ModelError(GeodeError):
+    """A request failed. The message names the cause and the remedy, and never holds the key."""
+
+    def __init__(
+        self,
+        kind: FailureKind,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        final: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.retryable = kind in _TEMPORARY and not final
+        self.exit_code = 2 if kind == "not_found" else 4
