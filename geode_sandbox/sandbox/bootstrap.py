@@ -1,0 +1,92 @@
+"""Makes a Debian root file system from a package mirror, for sites with no image registry."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from collections.abc import Sequence
+from typing import IO
+
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.programs import run_program
+from geode_sandbox.sandbox.recipe import SUITE, Recipe
+
+# Packages run their own scripts as they install. Those get no key or setting of the operator's.
+PASSED_VARIABLES = ("PATH", "HOME", "TMPDIR", "http_proxy", "https_proxy", "no_proxy")
+HOST_SETTINGS = "/etc/apt/apt.conf.d/00host"
+
+# mmdebstrap leaves the mirror and the host's name and resolver in the image. Debian's public
+# sources, which apt ships as an example, take the mirror's place.
+FORGET_HOST = f"""
+rm -f {HOST_SETTINGS} /etc/apt/sources.list.d/*
+: >/etc/hostname
+: >/etc/resolv.conf
+grep '^deb ' /usr/share/doc/apt/examples/sources.list >/etc/apt/sources.list
+"""
+
+
+def can_bootstrap() -> bool:
+    return shutil.which("mmdebstrap") is not None
+
+
+def bootstrap(recipe: Recipe, archive: IO[bytes], report: Report) -> None:
+    """Write the recipe's files to `archive`, as a tar."""
+    finish = (recipe.folder / "finish.sh").read_text()
+    options = [
+        "--variant=minbase",
+        f"--include={','.join(recipe.packages)}",
+        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(FORGET_HOST)}',
+        f'--customize-hook=chroot "$1" sh -c {shlex.quote(finish)}',
+    ]
+    mmdebstrap(SUITE, options, archive, report)
+
+
+def mmdebstrap(suite: str, options: Sequence[str], archive: IO[bytes], report: Report) -> None:
+    command = [
+        "mmdebstrap",
+        "--verbose",
+        "--format=tar",
+        # With nothing mounted, no way of dying can leave the host's /dev in a temporary folder.
+        "--skip=chroot/mount",
+        # A proxy's address may hold a password, so it stays off the command line.
+        f'--setup-hook=printenv HOST_APT_SETTINGS >"$1{HOST_SETTINGS}"',
+        *options,
+        suite,
+        "-",
+        *_host_sources(suite),
+    ]
+    env = {name: os.environ[name] for name in PASSED_VARIABLES if name in os.environ}
+    run_program(command, report, stdout=archive, env=env | {"HOST_APT_SETTINGS": _host_settings()})
+
+
+def _host_sources(suite: str) -> list[str]:
+    """The host's own Debian mirrors. Given none, mmdebstrap uses Debian's public ones."""
+    main = _host_mirrors("Debian")[:1]
+    security = _host_mirrors("Debian-Security")[:1] if main and suite == SUITE else []
+    return [
+        *(f"deb {mirror} {suite} main" for mirror in main),
+        *(f"deb {mirror} {suite}-security main" for mirror in security),
+    ]
+
+
+def _host_mirrors(label: str) -> list[str]:
+    query = ["indextargets", "--format", "$(REPO_URI)", "Origin: Debian", f"Label: {label}"]
+    return _output("apt-get", *query).split()
+
+
+def _host_settings() -> str:
+    """How the host's apt reaches its mirrors: proxies, certificates, and where logins are kept."""
+    settings = [
+        line
+        for line in _output("apt-config", "dump", "--no-empty", "Acquire").splitlines()
+        if line.lower().startswith(("acquire::http", "acquire::check-", "acquire::retries"))
+    ]
+    logins = [
+        'Dir::Etc::netrc "/etc/apt/auth.conf";',
+        'Dir::Etc::netrcparts "/etc/apt/auth.conf.d";',
+    ]
+    return "\n".join(settings + logins)
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True).stdout

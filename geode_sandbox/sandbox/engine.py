@@ -1,0 +1,114 @@
+"""The connection to the container engine, and its failures as our errors."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import docker
+import requests
+from docker.errors import APIError, DockerException
+
+from geode_sandbox.core.errors import EngineError
+from geode_sandbox.sandbox.endpoint import find_socket
+from geode_sandbox.sandbox.programs import ABANDONED
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+THREADS = 8
+FULL_DISK = "no space left on device"
+
+
+class Engine:
+    def __init__(self, socket_path: str) -> None:
+        self.socket_path = socket_path
+        try:
+            self.api = docker.APIClient(f"unix://{socket_path}", version="auto")
+        except DockerException as error:
+            raise _unreachable(socket_path, error) from error
+        # No proxy or .netrc applies to a Unix socket, and requests would seek both at each call.
+        self.api.trust_env = False
+        self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="engine")
+
+    @functools.cached_property
+    def cpus(self) -> int:
+        """The highest CPU limit that the engine accepts. The first use blocks."""
+        with self.explained():
+            return int(self.api.info()["NCPU"])
+
+    def command(self, *arguments: str) -> list[str]:
+        """A docker command line for this engine, whatever the environment or context says."""
+        return ["docker", "--host", f"unix://{self.socket_path}", *arguments]
+
+    async def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run blocking work off the event loop.
+
+        A cancel cannot stop an SDK call that has begun, but it does stop a build or a pull.
+        """
+        abandoned = threading.Event()
+
+        def work() -> T:
+            ABANDONED.set(abandoned)
+            with self.explained():
+                return fn(*args, **kwargs)
+
+        loop = asyncio.get_running_loop()
+        try:
+            return await loop.run_in_executor(self._executor, contextvars.copy_context().run, work)
+        finally:
+            abandoned.set()
+
+    @contextlib.contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn the SDK's errors into `EngineError`, with the original as its `__cause__`."""
+        try:
+            yield
+        except APIError as error:
+            raise failure("The container engine failed", str(error.explanation or error)) from error
+        except (DockerException, requests.RequestException) as error:
+            raise _unreachable(self.socket_path, error) from error
+
+
+def connect() -> Engine:
+    """The engine that the environment names. The first use of each endpoint blocks."""
+    return _engine_at(find_socket())
+
+
+def failure(summary: str, explanation: str) -> EngineError:
+    """An error in the engine's or a program's own words, and the remedy if the disk is full."""
+    message = f"{summary}:" + ("\n" if "\n" in explanation else " ") + explanation
+    if FULL_DISK in explanation.lower():
+        message += "\nThe disk is full. Free some space; `docker system df` shows the engine's use."
+    return EngineError(message)
+
+
+@functools.cache
+def _engine_at(socket_path: str) -> Engine:
+    return Engine(socket_path)
+
+
+def _unreachable(socket_path: str, error: BaseException) -> EngineError:
+    # The SDK, requests and urllib3 each wrap the system's error, which alone says what is wrong.
+    while inner := error.__cause__ or (None if error.__suppress_context__ else error.__context__):
+        error = inner
+    match error:
+        case PermissionError():
+            return EngineError(
+                f"Permission denied on the container engine's socket, {socket_path}. Add your "
+                "user to the `docker` group and log in again, or use rootless Docker."
+            )
+        case FileNotFoundError() | ConnectionRefusedError():
+            return EngineError(
+                f"No container engine is running at {socket_path}. Start Docker, or install it "
+                "(on Debian: `apt install docker.io`), or set DOCKER_HOST to its Unix socket."
+            )
+        case _:
+            return EngineError(
+                f"The container engine at {socket_path} gave no usable answer: {error}. "
+                "Check it with `docker info`, and restart it if that fails too."
+            )

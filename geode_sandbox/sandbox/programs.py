@@ -1,0 +1,100 @@
+"""Runs the host programs that make images, so that none outlives whoever wanted its result."""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextvars import ContextVar
+from typing import IO
+
+from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.progress import Report
+
+ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
+"""Set when the task that awaits this thread is cancelled, since a thread itself cannot be."""
+
+POLL_SECONDS = 0.1
+KEPT_LINES = 15
+
+
+class ProgramFailed(Exception):
+    """A program exited with an error. The message is the end of its log."""
+
+
+def stop_if_abandoned() -> None:
+    abandoned = ABANDONED.get(None)
+    if abandoned and abandoned.is_set():
+        raise CancelledError
+
+
+def run_program(
+    command: Sequence[str],
+    report: Report,
+    *,
+    stdin: IO[bytes] | None = None,
+    stdout: IO[bytes] | None = None,
+    env: Mapping[str, str] | None = None,
+) -> None:
+    """Run to the end, reporting each line of the log."""
+    last_lines: deque[str] = deque(maxlen=KEPT_LINES)
+    # The log is a file: with a pipe, our death would kill the program before it could tidy up.
+    with tempfile.TemporaryFile() as log, _started(command, stdin, stdout, log, env) as process:
+        for line in _follow(log, process):
+            last_lines.append(line)
+            report(line)
+    if process.returncode:
+        raise ProgramFailed("\n".join(last_lines) or f"exit code {process.returncode}")
+
+
+@contextlib.contextmanager
+def _started(
+    command: Sequence[str],
+    stdin: IO[bytes] | None,
+    stdout: IO[bytes] | None,
+    log: IO[bytes],
+    env: Mapping[str, str] | None,
+) -> Iterator[subprocess.Popen[bytes]]:
+    # The watcher leads the program's process group and ends all of it when its stdin closes,
+    # which the kernel does for us even after SIGKILL.
+    watch = ["/bin/sh", "-c", "read -r _; kill -TERM 0"]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0) as watcher:
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=stdin or subprocess.DEVNULL,
+                stdout=stdout or log,
+                stderr=log,
+                env=env,
+                process_group=watcher.pid,
+            )
+        except FileNotFoundError as error:
+            raise EngineError(
+                f"The `{command[0]}` command is not on PATH. Install it, and try again."
+            ) from error
+        try:
+            yield process
+        finally:
+            watcher.communicate()
+            process.wait()
+
+
+def _follow(log: IO[bytes], process: subprocess.Popen[bytes]) -> Iterator[str]:
+    offset = 0
+    running = True
+    while running:
+        stop_if_abandoned()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(POLL_SECONDS)
+            running = False
+        # pread leaves alone the file position, which the program shares with us.
+        data = os.pread(log.fileno(), os.fstat(log.fileno()).st_size - offset, offset)
+        if running:
+            data = data[: data.rfind(b"\n") + 1]
+        offset += len(data)
+        for line in data.decode(errors="replace").splitlines():
+            if printable := "".join(filter(str.isprintable, line)).strip():
+                yield printable

@@ -1,0 +1,51 @@
+"""What one of our images is made from, and the tag that follows from it."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from geode_sandbox.config.folders import shipped
+
+IMAGE_LABEL = "geode-sandbox.image"
+SUITE = "bookworm"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    folder: Path
+    """Holds the Dockerfile, finish.sh and NAME/packages.txt."""
+    parent: str = f"debian:{SUITE}-slim"
+
+    @functools.cached_property
+    def tag(self) -> str:
+        names = ("Dockerfile", "finish.sh", f"{self.name}/packages.txt")
+        files = {name: (self.folder / name).read_bytes() for name in names}
+        return f"geode-sandbox/{self.name}:{digest(files | {'parent': self.parent.encode()})}"
+
+    @property
+    def packages(self) -> list[str]:
+        return (self.folder / self.name / "packages.txt").read_text().split()
+
+    @property
+    def settings(self) -> list[str]:
+        """The Dockerfile's lines that change no file."""
+        lines = (self.folder / "Dockerfile").read_text().splitlines()
+        return [line for line in lines if line.startswith(("ENV ", "CMD "))]
+
+    @property
+    def label(self) -> str:
+        return f"{IMAGE_LABEL}={self.name}"
+
+
+def digest(files: Mapping[str, bytes]) -> str:
+    state = hashlib.sha256()
+    for name, content in sorted(files.items()):
+        state.update(f"{name}\0{len(content)}\0".encode() + content)
+    return state.hexdigest()[:16]
+
+
+BASE = Recipe("base", shipped("images"))
+TOOLBOX = Recipe("toolbox", shipped("images"))

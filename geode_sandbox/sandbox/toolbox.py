@@ -1,0 +1,84 @@
+"""The read-only volume that brings the guest, its interpreter, bash, rg and git to any image."""
+
+import functools
+import io
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import IO
+
+from docker.types import Mount
+
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.engine import Engine, failure
+from geode_sandbox.sandbox.images import built_image
+from geode_sandbox.sandbox.programs import ProgramFailed, run_program
+from geode_sandbox.sandbox.recipe import TOOLBOX, digest
+
+MOUNT_POINT = "/.geode"
+TOOLBOX_LABEL = "geode-sandbox.toolbox"
+
+INTERPRETER = [f"{MOUNT_POINT}/libexec/geode", "-I", "-S", "-X", "utf8"]
+"""Python, under a name that `pkill python` misses. The volume is complete once this exists."""
+
+GUEST_COMMAND = [*INTERPRETER, f"{MOUNT_POINT}/libexec/pid1"]
+
+
+@functools.cache
+def toolbox_name() -> str:
+    return f"geode-sandbox-toolbox-{digest(_sources() | {'image': TOOLBOX.tag.encode()})}"
+
+
+def toolbox_mount() -> Mount:
+    return Mount(
+        MOUNT_POINT,
+        toolbox_name(),
+        read_only=True,
+        # The engine would fill a new volume with whatever the image has at the mount point.
+        no_copy=True,
+        labels={TOOLBOX_LABEL: TOOLBOX.tag},
+    )
+
+
+def fill_toolbox(engine: Engine, report: Report) -> None:
+    """Blocks. Safe to call again, from many processes at once, and after a killed fill."""
+    image = built_image(engine, TOOLBOX, report)
+    label = f"{TOOLBOX_LABEL}={TOOLBOX.tag}"
+    command = engine.command(
+        "run",
+        "--rm",
+        "--interactive",
+        "--network=none",
+        "--cap-drop=ALL",
+        "--security-opt=no-new-privileges",
+        f"--label={label}",
+        f"--mount=src={toolbox_name()},dst={MOUNT_POINT},volume-nocopy,volume-label={label}",
+        "--workdir=/tmp",
+        image.id,
+        *("sh", "-c", "tar --extract && python3 -I fill.py"),
+    )
+    report("Filling the toolbox")
+    with tempfile.TemporaryFile() as archive:
+        _pack(_sources(), archive)
+        archive.seek(0)
+        try:
+            run_program(command, report, stdin=archive)
+        except ProgramFailed as error:
+            summary = f"Filling the toolbox failed. Remove the image {TOOLBOX.tag} and try again"
+            raise failure(summary, str(error)) from error
+
+
+@functools.cache
+def _sources() -> dict[str, bytes]:
+    """Read once, so that a volume holds what its name was made from, even across an upgrade."""
+    guest = Path(__file__).parent.parent / "guest"
+    sources = {f"guest/{path.name}": path.read_bytes() for path in guest.glob("*.py")}
+    return sources | {"fill.py": (TOOLBOX.folder / "toolbox/fill.py").read_bytes()}
+
+
+def _pack(files: dict[str, bytes], archive: IO[bytes]) -> None:
+    with tarfile.open(fileobj=archive, mode="w") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
