@@ -1,0 +1,61 @@
+"""Rules for a path that a container chose, before it is used on the host."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator
+
+from geode_sandbox.core.files import WORKSPACE
+
+# HFS+ skips these code points when it compares names.
+_INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
+# NTFS also knows `.git` by its short name, with trailing dots or spaces, and with a stream name.
+_GIT = re.compile(r"(?:^|[/\\])(?:\.git|git~1)[. ]*(?:\Z|[/\\:])", re.IGNORECASE)
+
+
+def relative(path: str) -> str:
+    """A container path, from the workspace. One outside the workspace stays absolute."""
+    return path.removeprefix(WORKSPACE + "/")
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a relative path, outermost first."""
+    end = path.find("/")
+    while end != -1:
+        yield path[:end]
+        end = path.find("/", end + 1)
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a relative path is made of plain names only."""
+    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def enters_git(path: str) -> bool:
+    """Whether any file system would take a part of the path for `.git`."""
+    return _GIT.search(_INVISIBLE.sub("", path)) is not None
+
+
+def link_stays_inside(path: str, target: str) -> bool:
+    """Whether a symlink at `path` points into the same tree, and not into `.git`.
+
+    `..` may only lead the target. After a name it climbs from wherever that name points, so that
+    two harmless links (`a -> .` and `b -> a/..`) would make a way out.
+    """
+    if not target or target.startswith("/") or "\0" in target or enters_git(target):
+        return False
+    names = [name for name in target.split("/") if name not in ("", ".")]
+    climbs = names.count("..")
+    return climbs <= path.count("/") and ".." not in names[climbs:]
+
+
+def mode_at(path: str | os.PathLike[str]) -> int:
+    """The `st_mode` of the path itself, never of a link's target. 0 if nothing is there."""
+    try:
+        return os.lstat(path).st_mode
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+
+
+def temporary_name() -> str:
+    return f".geode-{secrets.token_hex(8)}"

@@ -1,0 +1,154 @@
+"""Git's pattern language, as `.gitignore`, `exclude` and `protect` use it.
+
+The patterns come from an untrusted repo, and a regular expression that backtracks would hang the
+whole supervisor. So every wildcard but the last takes its first fit, in an atomic group.
+"""
+
+import os
+import re
+from collections.abc import Iterable
+from itertools import groupby
+from typing import NamedTuple
+
+_TOKEN = re.compile(rb"\\.|\*+|\[[!^]?+\]?+(?:\[:[a-z]+:\]|\\.|[^\]\\])*+\]|.", re.DOTALL)
+_MEMBER = re.compile(rb"\[:([a-z]+):\]|\\?(.)(?:-\\?(.))?", re.DOTALL)
+_CLASSES = {
+    b"alnum": rb"0-9A-Za-z",
+    b"alpha": rb"A-Za-z",
+    b"blank": rb" \t",
+    b"cntrl": rb"\x00-\x1f\x7f",
+    b"digit": rb"0-9",
+    b"graph": rb"!-~",
+    b"lower": rb"a-z",
+    b"print": rb" -~",
+    b"punct": rb"!-/:-@\[-`{-~",
+    b"space": rb" \t\n\r",
+    b"upper": rb"A-Z",
+    b"xdigit": rb"0-9A-Fa-f",
+}
+_NOTHING = rb"(?!)"
+
+
+class _Rule(NamedTuple):
+    selects: bool
+    """False for a line that starts with `!`."""
+    anchored: bool
+    """Matched against the whole path, and not only the last name."""
+    regex: bytes
+
+
+class Patterns:
+    """The lines of one ignore file, or a policy's list of the same form."""
+
+    def __init__(self, lines: Iterable[str], *, any_case: bool = False) -> None:
+        flags = re.IGNORECASE if any_case else re.NOFLAG
+        rules = [rule for line in lines if (rule := _parse(os.fsencode(line)))]
+        # The last line to match decides, so a run of lines with one sign is one expression.
+        self._runs: list[tuple[bool, re.Pattern[bytes], re.Pattern[bytes]]] = []
+        for selects, group in groupby(reversed(rules), key=lambda rule: rule.selects):
+            run = list(group)
+            names = b"|".join(rule.regex for rule in run if not rule.anchored) or _NOTHING
+            paths = b"|".join(rule.regex for rule in run if rule.anchored) or _NOTHING
+            self._runs.append((selects, re.compile(names, flags), re.compile(paths, flags)))
+
+    def __bool__(self) -> bool:
+        return bool(self._runs)
+
+    def verdict(self, path: str, is_folder: bool = False) -> bool | None:
+        """What the last matching line says of this very path. None if no line matches."""
+        if not self._runs:
+            return None
+        subject = os.fsencode(path)
+        name_start = subject.rfind(b"/") + 1
+        if is_folder:
+            subject += b"/"
+        for selects, names, paths in self._runs:
+            if names.fullmatch(subject, name_start) or paths.fullmatch(subject):
+                return selects
+        return None
+
+    def covers(self, path: str, is_folder: bool = False) -> bool:
+        """Whether the path, or a folder above it, is selected."""
+        while path:
+            if self.verdict(path, is_folder):
+                return True
+            path, is_folder = path.rpartition("/")[0], True
+        return False
+
+
+def _parse(line: bytes) -> _Rule | None:
+    if line.startswith(b"#"):
+        return None
+    selects = not line.startswith(b"!")
+    tokens: list[bytes] = _TOKEN.findall(line.removeprefix(b"!"))
+    while tokens[-1:] == [b" "]:
+        tokens.pop()
+    folders_only = tokens[-1:] == [b"/"]
+    if folders_only:
+        tokens.pop()
+    anchored = any(b"/" in token for token in tokens)
+    if tokens[:1] == [b"/"]:
+        del tokens[0]
+    if not tokens:
+        return None
+    names: list[list[bytes]] = [[]]
+    for token in tokens:
+        if token in (b"/", b"\\/"):
+            names.append([])
+        else:
+            names[-1].append(token)
+    regex = _path_regex(names) if anchored else _name_regex(names[0])
+    return _Rule(selects, anchored, regex + (b"/" if folders_only else b"/?"))
+
+
+def _path_regex(names: list[list[bytes]]) -> bytes:
+    def is_any_depth(name: list[bytes]) -> bool:
+        return len(name) == 1 and name[0].startswith(b"**")
+
+    if is_any_depth(names[-1]):
+        names = [*names, [b"*"]]
+    pieces = [b""]
+    for name in names[:-1]:
+        if is_any_depth(name):
+            pieces.append(b"")
+        else:
+            pieces[-1] += b"(?>" + _name_regex(name) + b"/)"
+    pieces[-1] += rb"(?=[^/])" + _name_regex(names[-1])
+    return _join(pieces, gap=rb"(?:[^/]++/)*")
+
+
+def _name_regex(tokens: list[bytes]) -> bytes:
+    pieces = [b""]
+    for token in tokens:
+        if token.startswith(b"*"):
+            pieces.append(b"")
+        else:
+            pieces[-1] += _byte_regex(token)
+    return _join(pieces, gap=rb"[^/]*")
+
+
+def _join(pieces: list[bytes], gap: bytes) -> bytes:
+    """Put a wildcard between the pieces. Only the last one may backtrack."""
+    if len(pieces) == 1:
+        return pieces[0]
+    middle = b"".join(b"(?>" + gap + b"?" + piece + b")" for piece in pieces[1:-1])
+    return pieces[0] + middle + gap + pieces[-1]
+
+
+def _byte_regex(token: bytes) -> bytes:
+    if token == b"?":
+        return rb"[^/]"
+    if token in (b"[", b"\\"):  # Left open: git lets such a pattern match nothing.
+        return _NOTHING
+    if not token.startswith(b"["):
+        return re.escape(token[-1:])
+    negated = token[1:2] in b"!^"
+    members = b""
+    for name, low, high in _MEMBER.findall(token[1 + negated : -1]):
+        if not name:
+            members += rb"\x%02x-\x%02x" % (ord(low), ord(max(low, high)))
+        elif name in _CLASSES:
+            members += _CLASSES[name]
+        else:
+            return _NOTHING
+    return rb"(?!/)[" + b"^" * negated + members + b"]"

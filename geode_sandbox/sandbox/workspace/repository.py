@@ -1,0 +1,133 @@
+"""Opening a repo whose `.git` may lie about where things are."""
+
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+import pygit2
+from pygit2.enums import RepositoryOpenFlag
+
+from geode_sandbox.sandbox.workspace.paths import mode_at
+
+# The owner check guards against config that runs programs, and libgit2 runs none.
+pygit2.settings.owner_validation = False
+pygit2.settings.set_extensions([*pygit2.settings.extensions, "partialclone", "relativeworktrees"])
+
+MAX_TEXT_BYTES = 2**20
+
+_USED = ("head", "config", "index", "packed-refs", "shallow", "info", "logs", "refs", "objects")
+
+
+class UnusableRepo(Exception):
+    """The git data cannot or must not be read. The text says why, as a clause."""
+
+
+class Repo(NamedTuple):
+    git_folder: Path
+    common_folder: Path
+    """Where objects and refs are. It differs from `git_folder` in a linked worktree."""
+    git: pygit2.Repository
+    """Opened bare, so that `core.worktree` has no effect."""
+
+
+def find_work_tree(start: Path) -> Path | None:
+    """The nearest folder, at or above `start`, that has a `.git`."""
+    start = start.resolve()
+    for folder in (start, *start.parents):
+        # Anyone can plant a `.git` in a shared folder such as /tmp.
+        if folder != start and mode_at(folder) & stat.S_ISVTX:
+            return None
+        if is_work_tree(folder):
+            return folder
+    return None
+
+
+def is_work_tree(folder: Path) -> bool:
+    return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git/HEAD")
+
+
+def open_repo(work_tree: Path) -> Repo:
+    """The repo of a resolved work tree, if its git data really belongs to that folder."""
+    flags = RepositoryOpenFlag.NO_SEARCH | RepositoryOpenFlag.NO_DOTGIT | RepositoryOpenFlag.BARE
+    try:
+        git_folder, common_folder = _locate(work_tree)
+        for folder in {git_folder, common_folder}:
+            _require_plain_files(folder)
+        return Repo(git_folder, common_folder, pygit2.Repository(git_folder, flags))
+    except (pygit2.GitError, OSError, ValueError) as error:
+        raise UnusableRepo(f"its .git cannot be read ({error})") from error
+
+
+def global_excludes() -> str:
+    """The user's own ignore rules. A repo's `core.excludesFile` could name any host file."""
+    home = Path(os.path.expanduser("~"))
+    folder = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config") / "git"
+    chosen = os.environ.get("GIT_CONFIG_GLOBAL")
+    path = str(folder / "ignore")
+    for file in [chosen] if chosen else [folder / "config", home / ".gitconfig"]:
+        if os.path.isfile(file):
+            config = pygit2.Config(str(file))
+            if "core.excludesFile" in config:
+                path = os.path.expanduser(config["core.excludesFile"] or "")
+    return read_text(os.path.realpath(path))
+
+
+def read_text(path: str | Path) -> str:
+    """A small file's text. Empty if it is missing, unreadable, a symlink or a special file."""
+    try:
+        if not stat.S_ISREG(mode_at(path)):
+            return ""
+        with open(path, "rb") as file:
+            return file.read(MAX_TEXT_BYTES).decode("utf-8-sig", "surrogateescape")
+    except PermissionError:
+        return ""
+
+
+def _locate(work_tree: Path) -> tuple[Path, Path]:
+    """A `.git` file can name any repo on the host, so the repo must name this folder in turn."""
+    marker = work_tree / ".git"
+    if stat.S_ISDIR(mode_at(marker)):
+        git_folder = marker
+    else:
+        pointer = read_text(marker)
+        if not pointer.startswith("gitdir: "):
+            raise UnusableRepo("its .git is neither a real folder nor a pointer to one")
+        git_folder = _follow(work_tree, pointer.removeprefix("gitdir: "))
+    if mode_at(git_folder / "commondir"):
+        common_folder = _follow(git_folder, read_text(git_folder / "commondir"))
+        points_back = _follow(git_folder, read_text(git_folder / "gitdir")) == marker
+        if points_back and git_folder.parent == common_folder / "worktrees":
+            return git_folder, common_folder
+    elif git_folder == marker or _submodule_folder(git_folder) == work_tree:
+        return git_folder, git_folder
+    raise UnusableRepo(
+        "its .git points to a repo that does not point back (after a move, "
+        "`git worktree repair` mends that)"
+    )
+
+
+def _submodule_folder(git_folder: Path) -> Path | None:
+    for name in ("config", "config.worktree"):
+        if stat.S_ISREG(mode_at(git_folder / name)):
+            config = pygit2.Config(str(git_folder / name))
+            if "core.worktree" in config:
+                return _follow(git_folder, config["core.worktree"] or "")
+    return None
+
+
+def _follow(base: Path, pointer: str) -> Path:
+    return Path(os.path.realpath(base / pointer.rstrip("\r\n")))
+
+
+def _require_plain_files(git_folder: Path) -> None:
+    """libgit2 would follow a symlink into another repo, and would wait for ever on a FIFO."""
+    with os.scandir(git_folder) as entries:
+        pending = [entry for entry in entries if entry.name.lower() in _USED]
+    while pending:
+        entry = pending.pop()
+        if entry.is_dir(follow_symlinks=False):
+            with os.scandir(entry) as entries:
+                pending += entries
+        elif not entry.is_file(follow_symlinks=False):
+            raise UnusableRepo(f"{entry.path!r} is a symlink or a special file")
