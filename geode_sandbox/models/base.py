@@ -11,6 +11,8 @@ Effort = Literal["low", "medium", "high", "xhigh", "max"]
 Stop = Literal["end", "calls", "length", "refusal", "pause"]
 OnText = Callable[[str], None]
 
+DEFAULT_OUTPUT_TOKENS = 32_768
+
 
 @dataclass(frozen=True)
 class Request:
@@ -19,12 +21,12 @@ class Request:
     tools: Sequence[ToolSchema] = ()
     allow_tools: bool = True
     """False forbids calls but keeps the tools declared, so that caches and signatures hold."""
-    max_output_tokens: int = 32768
+    max_output_tokens: int = DEFAULT_OUTPUT_TOKENS
     effort: Effort = "high"
     cache_key: str = ""
     """The same for all requests of one conversation."""
     json_schema: dict[str, Any] | None = None
-    """Asks for a reply whose text is JSON of this shape."""
+    """Forces a reply in JSON. Each object in it must require all its keys and allow no others."""
 
 
 @dataclass(frozen=True)

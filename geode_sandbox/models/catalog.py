@@ -1,23 +1,163 @@
 """Turns `-m PROVIDER/MODEL` into a model, without importing an SDK until it is loaded."""
 
+import difflib
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.models.base import Model
+from geode_sandbox.models.providers import PROVIDERS, UNLISTED_WINDOW, Endpoint, Provider
+from geode_sandbox.models.replay import ReplayModel, read_replay
+
+DEFAULT_MODEL = "anthropic/claude-opus-5-5"
+
+_SUBSCRIPTION_PROVIDERS = ("codex", "openai-codex", "chatgpt", "claude-code", "zai-coding")
 
 
 @dataclass(frozen=True)
 class ModelChoice:
     name: str
+    """PROVIDER/MODEL in full. Choosing it again gives the same model, from any folder."""
     provider: str
     _loader: Callable[[int], Model] = field(repr=False, compare=False)
 
     def load(self, replies_so_far: int = 0) -> Model:
-        """Import the SDK and build the adapter. This blocks for about a second."""
+        """Import the SDK and build the adapter. This blocks, for a second or two."""
         return self._loader(replies_so_far)
 
 
 def choose_model(
-    spec: str | None, base_url: str | None = None, *, idle_seconds: float = 300
+    spec: str | None,
+    base_url: str | None = None,
+    *,
+    idle_seconds: float = 300,
+    context_window: int | None = None,
 ) -> ModelChoice:
-    raise NotImplementedError
+    """Check all that can be checked without a request. Raises `UsageError`."""
+    spec = DEFAULT_MODEL if spec is None else spec.strip()
+    if spec.partition("/")[0] == "replay":
+        return _choose_replay(spec.partition("/")[2], context_window or UNLISTED_WINDOW)
+    provider, model = _split(spec)
+    if base_url is None:
+        _refuse_retired(provider, model)
+    endpoint = Endpoint(
+        provider=provider,
+        model=model,
+        base_url=_base_url(provider, base_url),
+        key=_key(provider),
+        context_window=context_window or provider.windows.get(model, UNLISTED_WINDOW),
+        idle_seconds=idle_seconds,
+    )
+    return ModelChoice(endpoint.name, provider.name, lambda _: _adapter(endpoint))
+
+
+def _choose_replay(file: str, window: int) -> ModelChoice:
+    if not file:
+        raise UsageError("A replay needs a file. Use -m replay/FILE.")
+    path = os.path.abspath(os.path.expanduser(file))
+    replies = read_replay(path)
+    name = f"replay/{path}"
+    return ModelChoice(name, "replay", lambda played: ReplayModel(name, replies, played, window))
+
+
+def _adapter(endpoint: Endpoint) -> Model:
+    if endpoint.provider.name == "anthropic":
+        from geode_sandbox.models.anthropic_messages import AnthropicMessages
+
+        return AnthropicMessages(endpoint)
+    if endpoint.provider.name == "openai":
+        from geode_sandbox.models.openai_responses import OpenAIResponses
+
+        return OpenAIResponses(endpoint)
+    from geode_sandbox.models.chat_completions import ChatCompletions
+
+    return ChatCompletions(endpoint)
+
+
+def _split(spec: str) -> tuple[Provider, str]:
+    prefix, _, model = spec.partition("/")
+    if prefix in _SUBSCRIPTION_PROVIDERS:
+        raise _subscription(f"{prefix}/")
+    if re.search(r"(^|/)(typesafe/|jev-\d)", spec):
+        raise UsageError(f"{spec} can only judge: it writes no text and calls no tools. Change -m.")
+    for provider in PROVIDERS.values():
+        if spec in provider.windows:
+            return provider, spec
+    if prefix not in PROVIDERS:
+        raise _unknown(spec)
+    provider = PROVIDERS[prefix]
+    model = model or next(iter(provider.windows), "")
+    if not model:
+        raise UsageError(f"{prefix}/ has no default model. Name one: -m {prefix}/MODEL.")
+    return provider, model
+
+
+def _unknown(spec: str) -> UsageError:
+    prefix, slash, model = spec.partition("/")
+    names = [*PROVIDERS, "replay"]
+    if slash:
+        cause = f"There is no provider {prefix!r}."
+        guesses = [f"{name}/{model}" for name in difflib.get_close_matches(prefix, names, 1)]
+    else:
+        cause = f"The model {spec!r} is not listed, so it needs its provider."
+        listed = [model for provider in PROVIDERS.values() for model in provider.windows]
+        guesses = difflib.get_close_matches(spec, listed, 1)
+    guess = f" Did you mean {guesses[0]}?" if guesses else ""
+    return UsageError(f"{cause} Use -m PROVIDER/MODEL with one of: {', '.join(names)}.{guess}")
+
+
+def _refuse_retired(provider: Provider, model: str) -> None:
+    if provider.name == "anthropic" and re.match(r"claude-([123]|instant)\b", model):
+        family = "haiku" if "haiku" in model else "sonnet" if "sonnet" in model else "opus"
+        successor = next(listed for listed in provider.windows if family in listed)
+        raise UsageError(f"{model} is retired. Its successor is anthropic/{successor}.")
+
+
+def _base_url(provider: Provider, given: str | None) -> str:
+    url = provider.base_url if given is None else given
+    if url is None:
+        raise UsageError(
+            "local/ needs the server's address, for example --base-url http://127.0.0.1:8080/v1."
+        )
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not re.fullmatch(r"[!-~]+", url):
+        raise UsageError("--base-url must be a URL such as http://127.0.0.1:8080/v1.")
+    if parts.username or parts.password:
+        raise UsageError(
+            "--base-url is recorded with the session, so it must not hold a password. "
+            f"Put the key in {provider.key_variable}."
+        )
+    if parts.hostname == "chatgpt.com":
+        raise _subscription("The Codex backend")
+    if "/api/coding/paas/" in parts.path:
+        raise _subscription("The GLM Coding Plan")
+    return url
+
+
+def _key(provider: Provider) -> str:
+    variable = provider.key_variable
+    key = os.environ.get(variable, "").strip()
+    if not key and provider.name != "local":
+        raise UsageError(
+            f"{provider.name}/ needs a key, and {variable} is not set. Set it, or choose another "
+            "model with -m; local/NAME and replay/FILE need no key."
+        )
+    if not re.fullmatch(r"[!-~]*", key):
+        raise UsageError(f"{variable} holds a space or a character that no key has. Set it again.")
+    if key.startswith("sk-ant-oat"):
+        raise _subscription(f"The token in {variable}")
+    return key
+
+
+def _subscription(what: str) -> UsageError:
+    return UsageError(
+        f"{what} is a subscription login, which is meant for its provider's own tools. Use an API "
+        "key, or let that tool work in our container: `geode-sandbox mcp --sandbox-tools`."
+    )

@@ -1,0 +1,65 @@
+"""Turns what a model wrote into tool calls that are safe to store and to send back."""
+
+import json
+import math
+import secrets
+import string
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from geode_sandbox.core.messages import ToolCall
+
+# Well inside what pydantic will validate and serialise.
+_DEEPEST = 64
+
+
+@dataclass
+class RawCall:
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
+def new_call_id() -> str:
+    """Nine letters and digits: the only form that Mistral's chat templates accept."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+
+def finish_calls(
+    raw_calls: Iterable[RawCall], *, used_ids: Container[str], cut: bool
+) -> tuple[ToolCall, ...]:
+    calls: dict[str, ToolCall] = {}
+    for raw in raw_calls:
+        is_fresh = raw.id and raw.id not in used_ids and raw.id not in calls
+        call_id = raw.id if is_fresh else new_call_id()
+        arguments, problem = _arguments(raw, cut)
+        name = raw.name or "unnamed"
+        calls[call_id] = ToolCall(id=call_id, name=name, arguments=arguments, problem=problem)
+    return tuple(calls.values())
+
+
+def _arguments(raw: RawCall, cut: bool) -> tuple[dict[str, Any], str | None]:
+    if cut:
+        return {}, "The reply reached the output limit, so the call may be incomplete. Send less."
+    if not raw.name:
+        return {}, "The call names no tool."
+    try:
+        arguments = json.loads(raw.arguments.strip() or "{}")
+        check_storable(arguments)
+    except (ValueError, RecursionError) as error:
+        return {}, f"The arguments are not valid JSON: {error}."
+    if not isinstance(arguments, dict):
+        return {}, "The arguments must be a JSON object."
+    return arguments, None
+
+
+def check_storable(value: object, depth: int = 0) -> None:
+    """Raise `ValueError` for what Python's parser accepts but a checkpoint or a provider won't."""
+    if depth > _DEEPEST:
+        raise ValueError(f"nested more than {_DEEPEST} levels deep")
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a JSON number")
+    if isinstance(value, dict | list):
+        for child in value.values() if isinstance(value, dict) else value:
+            check_storable(child, depth + 1)

@@ -1,0 +1,168 @@
+"""OpenAI Responses, with nothing stored at the provider."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+import openai
+
+from geode_sandbox.core.messages import AssistantMessage, ToolCall, Usage
+from geode_sandbox.models.adapter import (
+    Adapter,
+    Reader,
+    StreamError,
+    flagged_text,
+    nearest_effort,
+    or_empty,
+    results_of,
+    texts_of,
+)
+from geode_sandbox.models.base import Request
+from geode_sandbox.models.calls import RawCall
+from geode_sandbox.models.connection import Connection
+from geode_sandbox.models.history import History, Json, UserSide
+from geode_sandbox.models.providers import Endpoint
+
+_NO_REASONING = re.compile(r"gpt-[34]|chatgpt-|.*-chat(-|$)")
+_BEFORE_XHIGH_EFFORT = re.compile(r"o\d|gpt-5(\.1)?(-|$)")
+_BEFORE_MAX_EFFORT = re.compile(r"gpt-5\.[2-5]\b")
+
+
+class OpenAIResponses(Adapter):
+    def __init__(self, endpoint: Endpoint) -> None:
+        super().__init__(
+            endpoint,
+            Connection(openai, openai.AsyncOpenAI, endpoint, "/responses"),
+            History(endpoint.provider.name, _user_items, _assistant_items),
+        )
+
+    def _body(self, request: Request) -> bytes:
+        model = self._endpoint.model
+        fields: Json = {"model": model, "stream": True, "store": False}
+        fields |= _model_options(model, request)
+        if request.system:
+            fields["instructions"] = request.system
+        if request.cache_key:
+            fields["prompt_cache_key"] = request.cache_key[:64]
+        if request.tools:
+            # Strict mode forbids optional arguments. The host validates every call anyway.
+            fields["tools"] = [
+                {"type": "function", "strict": False, **dict(tool)} for tool in request.tools
+            ]
+            if not request.allow_tools:
+                fields["tool_choice"] = "none"
+        if request.json_schema is not None:
+            schema = {"name": "answer", "schema": request.json_schema, "strict": True}
+            fields["text"] = {"format": {"type": "json_schema", **schema}}
+        return self._history.body(fields, "input", [], request.messages)
+
+    def _reader(self) -> Reader:
+        return _ResponsesReader()
+
+
+def _model_options(model: str, request: Request) -> Json:
+    if _NO_REASONING.match(model):
+        return {"max_output_tokens": min(request.max_output_tokens, 16_384)}
+    effort = request.effort
+    if _BEFORE_XHIGH_EFFORT.match(model):
+        effort = nearest_effort(effort, ("low", "medium", "high"))
+    elif _BEFORE_MAX_EFFORT.match(model):
+        effort = nearest_effort(effort, ("low", "medium", "high", "xhigh"))
+    return {
+        "max_output_tokens": min(request.max_output_tokens, 128_000),
+        "reasoning": {"effort": effort, "summary": "auto"},
+        "include": ["reasoning.encrypted_content"],
+    }
+
+
+def _user_items(side: UserSide) -> Iterator[Json]:
+    for result in results_of(side):
+        text = flagged_text(result)
+        images = [
+            {"type": "input_image", "image_url": f"data:{i.media_type};base64,{i.data}"}
+            for i in result.images
+        ]
+        output = [{"type": "input_text", "text": text}, *images] if images else text
+        yield {"type": "function_call_output", "call_id": result.call_id, "output": output}
+    for text in texts_of(side):
+        yield {"type": "message", "role": "user", "content": text}
+
+
+def _assistant_items(message: AssistantMessage) -> Iterator[Json]:
+    if message.text.strip() or not message.calls:
+        yield {"type": "message", "role": "assistant", "content": or_empty(message.text)}
+    yield from map(_function_call, message.calls)
+
+
+def _function_call(call: ToolCall) -> Json:
+    arguments = json.dumps(call.arguments, ensure_ascii=False)
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
+
+
+class _ResponsesReader(Reader):
+    def __init__(self) -> None:
+        super().__init__()
+        self._items: list[Json] = []
+        self._streamed: list[str] = []
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta":
+                self._streamed.append(event["delta"])
+                return self._streamed[-1]
+            case "response.output_item.done":
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete":
+                self._finish(event["response"], whole=event["type"] == "response.completed")
+            case "response.failed":
+                raise StreamError(event["response"].get("error"))
+            case "error":
+                raise StreamError({"code": event.get("code"), "message": event.get("message")})
+        return ""
+
+    def _finish(self, response: Json, *, whole: bool) -> None:
+        self._items = self._items or response.get("output") or []
+        self.model = response.get("model", "")
+        if refusals := self._parts("refusal", "refusal"):
+            self.stop, self.detail = "refusal", " ".join(refusals)
+        elif whole:
+            self.stop = "end"
+        else:
+            self.detail = (response.get("incomplete_details") or {}).get("reason") or "incomplete"
+            self.stop = "refusal" if self.detail == "content_filter" else "length"
+        if usage := response.get("usage"):
+            cache = usage.get("input_tokens_details") or {}
+            self.usage = Usage(
+                input_tokens=usage.get("input_tokens") or 0,
+                output_tokens=usage.get("output_tokens") or 0,
+                cache_read_tokens=cache.get("cached_tokens") or 0,
+                cache_write_tokens=cache.get("cache_write_tokens") or 0,
+            )
+
+    def _parts(self, kind: str, field: str) -> list[str]:
+        messages = (item for item in self._items if item["type"] == "message")
+        return [
+            part[field] for item in messages for part in item["content"] if part["type"] == kind
+        ]
+
+    def text(self) -> str:
+        return "\n\n".join(self._parts("output_text", "text")) or "".join(self._streamed)
+
+    def raw_calls(self) -> list[RawCall]:
+        return [
+            RawCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
+            for item in self._items
+            if item["type"] == "function_call"
+        ]
+
+    def native_items(self, calls: Sequence[ToolCall]) -> list[Json]:
+        checked = iter(calls)
+        items = []
+        for item in self._items:
+            if item["type"] == "function_call":
+                item = item | _function_call(next(checked))
+            items.append({name: value for name, value in item.items() if value is not None})
+        # Reasoning is refused without the item that it led to.
+        while items and items[-1]["type"] == "reasoning":
+            items.pop()
+        return items

@@ -1,0 +1,23 @@
+"""What a reply cost, from the offline table of genai-prices."""
+
+import genai_prices
+
+from geode_sandbox.core.messages import Usage
+
+
+def cost_usd(provider: str, model: str, usage: Usage) -> float | None:
+    """None where the price is unknown."""
+    if provider == "local":
+        return None
+    cached = usage.cache_read_tokens + usage.cache_write_tokens
+    tokens = genai_prices.Usage(
+        # The table refuses a prompt smaller than its cached part, which some gateways report.
+        input_tokens=max(usage.input_tokens, cached),
+        output_tokens=usage.output_tokens,
+        cache_read_tokens=usage.cache_read_tokens,
+        cache_write_tokens=usage.cache_write_tokens,
+    )
+    try:
+        return float(genai_prices.calc_price(tokens, model, provider_id=provider).total_price)
+    except LookupError:
+        return None

@@ -1,0 +1,107 @@
+"""`replay/FILE`: recorded replies, one JSON object a line, played in order."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.messages import AssistantMessage, ToolCall
+from geode_sandbox.models.base import ModelError, OnText, Reply, Request
+from geode_sandbox.models.calls import check_storable, new_call_id
+
+_FORMAT = 'Each line is {"text": "…"} or {"calls": [{"name": "bash", "arguments": {…}}]}.'
+
+
+class ReplayModel:
+    priced = True
+
+    def __init__(
+        self, name: str, replies: Sequence[AssistantMessage], played: int, context_window: int
+    ) -> None:
+        self.name = name
+        self.context_window = context_window
+        self._replies = replies
+        self._played = played
+
+    async def complete(self, request: Request, on_text: OnText | None = None) -> Reply:
+        if self._played >= len(self._replies):
+            raise ModelError(
+                "invalid_response",
+                f"The replay file {self.name.removeprefix('replay/')} has run out: it holds "
+                f"{len(self._replies)} of the {self._played + 1} replies needed so far. "
+                'End it with an answer, such as {"text": "done"}.',
+            )
+        message = self._replies[self._played]
+        self._played += 1
+        if on_text and message.text:
+            on_text(message.text)
+        return Reply(message, "calls" if message.calls else "end", None, 0.0, self.name)
+
+    async def aclose(self) -> None:
+        """A replay holds nothing open."""
+
+
+def replay_line(message: AssistantMessage) -> str:
+    """One line of a replay file, without its line ending."""
+    line: dict[str, Any] = {"text": message.text} if message.text or not message.calls else {}
+    if message.calls:
+        line["calls"] = [
+            {"name": call.name, "arguments": call.arguments}
+            | ({"problem": call.problem} if call.problem else {})
+            for call in message.calls
+        ]
+    return json.dumps(line)
+
+
+def read_replay(path: str) -> list[AssistantMessage]:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read the replay file {path}: {error.strerror}.") from error
+    replies = []
+    for number, line in enumerate(content.splitlines(), 1):
+        try:
+            if text := line.decode("utf-8-sig").strip():
+                replies.append(_reply(json.loads(text)))
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"{path}, line {number}: {_reason(error)}. {_FORMAT}") from error
+    if not replies:
+        raise UsageError(f"The replay file {path} holds no replies. {_FORMAT}")
+    return replies
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not JSON at column {error.colno} ({error.msg})"
+    return "not UTF-8 text" if isinstance(error, UnicodeDecodeError) else str(error)
+
+
+def _reply(line: Any) -> AssistantMessage:
+    _check_fields(line, "a reply", {"text": str, "calls": list})
+    if "text" not in line and not line.get("calls"):
+        raise ValueError('a reply needs "text" or at least one call')
+    calls = tuple(map(_call, line.get("calls", ())))
+    return AssistantMessage(text=line.get("text", ""), calls=calls)
+
+
+def _call(call: Any) -> ToolCall:
+    _check_fields(call, "a call", {"name": str, "arguments": dict, "problem": str})
+    if not call.get("name"):
+        raise ValueError('a call needs a "name"')
+    arguments = call.get("arguments", {})
+    check_storable(arguments)
+    return ToolCall(
+        id=new_call_id(), name=call["name"], arguments=arguments, problem=call.get("problem")
+    )
+
+
+def _check_fields(value: object, what: str, fields: dict[str, type]) -> None:
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} must be an object")
+    for name, given in value.items():
+        if name not in fields:
+            raise ValueError(f"{what} has no field {json.dumps(name)}")
+        if not isinstance(given, fields[name]):
+            wanted = {str: "a string", list: "a list", dict: "an object"}[fields[name]]
+            raise ValueError(f'"{name}" must be {wanted}')
