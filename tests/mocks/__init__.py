@@ -1,0 +1,1 @@
+"""Strict loopback servers for the three model APIs. `server.py` describes their scripts."""
