@@ -50,6 +50,7 @@ class History:
                 waiting = []
             else:
                 waiting.append(message)
+        runs: list[bytes | bytearray]
         runs = [_joined(opening), self._encoded, _joined(self._user_items(waiting))]
         parts: list[bytes | bytearray] = [encode(fields | {name: []}).removesuffix(b"]}")]
         for run in filter(None, runs):

@@ -11,6 +11,7 @@ from geode_sandbox.models.base import ModelError, OnText, Reply, Request
 from geode_sandbox.models.calls import check_storable, new_call_id
 
 _FORMAT = 'Each line is {"text": "…"} or {"calls": [{"name": "bash", "arguments": {…}}]}.'
+_TYPE_NAMES: dict[type, str] = {str: "a string", list: "a list", dict: "an object"}
 
 
 class ReplayModel:
@@ -103,5 +104,4 @@ def _check_fields(value: object, what: str, fields: dict[str, type]) -> None:
         if name not in fields:
             raise ValueError(f"{what} has no field {json.dumps(name)}")
         if not isinstance(given, fields[name]):
-            wanted = {str: "a string", list: "a list", dict: "an object"}[fields[name]]
-            raise ValueError(f'"{name}" must be {wanted}')
+            raise ValueError(f'"{name}" must be {_TYPE_NAMES[fields[name]]}')

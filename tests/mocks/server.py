@@ -55,7 +55,7 @@ def token_counts(step):
 
 
 class MockServer:
-    """A dialect adds `check`, `events`, `error_event`, `error_body` and `results`."""
+    """A dialect adds `check`, `events`, `error_event` and `results`."""
 
     spec = ""
     key_variable = ""

@@ -1,0 +1,39 @@
+import os
+from contextlib import AsyncExitStack
+
+import pytest
+
+from geode_sandbox.models.catalog import choose_model
+from tests.mocks.anthropic import MockAnthropic
+from tests.mocks.chat import MockChat, MockOpenRouter, MockZai
+from tests.mocks.responses import MockResponses
+
+PROVIDER_PREFIXES = ("ANTHROPIC_", "OPENAI_", "ZAI_", "OPENROUTER_", "GEODE_SANDBOX_LOCAL_")
+
+
+@pytest.fixture(autouse=True)
+def no_provider_variables(monkeypatch):
+    for name in list(os.environ):
+        if name.startswith(PROVIDER_PREFIXES):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(params=[MockAnthropic, MockResponses, MockChat, MockZai, MockOpenRouter])
+def server(request):
+    return request.param
+
+
+@pytest.fixture
+async def connect(monkeypatch):
+    """Starts a mock with a script, and gives it with a model that talks to it."""
+    async with AsyncExitStack() as stack:
+
+        def connect(server, *script, spec=None, env=None, **options):
+            mock = stack.enter_context(server(script))
+            for name, value in (mock.env | (env or {})).items():
+                monkeypatch.setenv(name, value)
+            model = choose_model(spec or mock.spec, mock.url, **options).load()
+            stack.push_async_callback(model.aclose)
+            return mock, model
+
+        yield connect

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from geode_sandbox.core.messages import UserMessage
+from geode_sandbox.models.providers import PROVIDERS
+from tests.mocks.anthropic import MockAnthropic
+from tests.mocks.chat import MockOpenRouter
+from tests.models.conversation import DONE, LS, answered, failure_of, request
+
+
+async def test_the_default_request_thinks_and_caches(connect):
+    usage = {"input": 1_000_000, "output": 10_000, "cache_read": 600_000, "cache_write": 300_000}
+    mock, model = connect(MockAnthropic, DONE | {"usage": usage})
+    reply = await model.complete(request(tools=[]))
+    assert mock.requests == [
+        {
+            "model": "claude-opus-5-5",
+            "stream": True,
+            "max_tokens": 32768,
+            "thinking": {"type": "adaptive", "display": "summarized"},
+            "output_config": {"effort": "high"},
+            "cache_control": {"type": "ephemeral"},
+            "system": [
+                {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
+            ],
+            "messages": [
+                {"role": "user", "content": [{"type": "text", "text": "List the files."}]}
+            ],
+        }
+    ]
+    assert reply.cost_usd == pytest.approx(0.1 * 4 + 0.6 * 0.2 + 0.3 * 5 + 0.01 * 20)
+
+
+@pytest.mark.parametrize("name", PROVIDERS["anthropic"].windows)
+async def test_each_listed_model_gets_options_that_it_takes(name, connect):
+    mock, model = connect(MockAnthropic, DONE, spec=name)
+    await model.complete(request(effort="xhigh"))
+    effort = {
+        "claude-haiku-4-5-20251001": None,
+        "claude-sonnet-4-5-20250929": None,
+        "claude-opus-4-5": "high",
+        "claude-opus-4-6": "max",
+        "claude-sonnet-4-6": "max",
+    }.get(name, "xhigh")
+    sent = mock.requests[0]
+    assert sent.get("output_config", {}).get("effort") == effort
+    assert ("thinking" in sent) == ("-4-5" not in name) and model.priced
+
+
+async def test_thinking_bound_to_another_conversation_is_dropped_for_good(connect):
+    old, new = {"thinking": "Old.", "calls": [LS]}, {"thinking": "New.", "calls": [LS]}
+    mock, model = connect(MockAnthropic, old, new, DONE)
+    history = answered(await model.complete(request()))
+    history += answered(await model.complete(request(*history, system="Changed.")))
+    await model.complete(request(*history, system="Changed."))
+    assert mock.refusals == ["this thinking block is bound to a different conversation"]
+    last = json.dumps(mock.requests[-1])
+    assert "Old." not in last and "New." in last
+
+
+async def test_a_history_without_reasoning_may_change_freely(connect):
+    mock, model = connect(MockAnthropic, {"calls": [LS]}, DONE)
+    message, results = answered(await model.complete(request()))
+    await model.complete(request(message.without_reasoning(), results, system="Changed."))
+    assert mock.refusals == []
+
+
+async def test_a_binding_error_with_no_thinking_to_drop_is_not_repeated(connect):
+    error = {"message": "bound to a different conversation"}
+    mock, model = connect(MockAnthropic, {"status": 400, "error": error}, DONE)
+    assert ((await failure_of(model)).kind, len(mock.requests)) == ("bad_request", 1)
+
+
+async def test_stop_reasons(connect):
+    stops = ["pause_turn", "refusal", "model_context_window_exceeded", "schema_enforcement_failed"]
+    _, model = connect(MockAnthropic, *[DONE | {"stop": stop} for stop in stops])
+    assert (await model.complete(request())).stop == "pause"
+    assert (await model.complete(request())).detail == "cyber"
+    assert (await failure_of(model)).kind == "context_overflow"
+    assert (await failure_of(model)).kind == "invalid_response"
+
+
+async def test_redacted_thinking_is_sent_back_as_it_came(connect):
+    blocks = [{"type": "redacted_thinking", "data": "sealed"}, {"type": "text", "text": "Hi."}]
+    events = [
+        *({"type": "content_block_start", "index": i, "content_block": block}
+          for i, block in enumerate(blocks)),
+        {"type": "message_delta", "delta": {"stop_reason": "end_turn"}},
+        {"type": "message_stop"},
+    ]  # fmt: skip
+    mock, model = connect(MockAnthropic, {"events": events}, DONE)
+    reply = await model.complete(request())
+    await model.complete(request(reply.message, UserMessage(text="Go on.")))
+    assert mock.requests[1]["messages"][1] == {"role": "assistant", "content": blocks}
+    assert (reply.usage, reply.cost_usd) == (None, None)
+
+
+async def test_a_foreign_call_id_is_made_acceptable(connect):
+    _, router = connect(MockOpenRouter, {"calls": [LS | {"id": "functions.bash:0"}]})
+    mock, model = connect(MockAnthropic, DONE)
+    await model.complete(request(*answered(await router.complete(request()))))
+    assert (mock.results(), mock.refusals) == (["a.py"], [])
+
+
+async def test_an_unknown_price_is_not_zero(connect):
+    _, model = connect(MockAnthropic, DONE, spec="anthropic/unheard-of")
+    reply = await model.complete(request())
+    assert (model.priced, reply.cost_usd, model.context_window) == (False, None, 200_000)
