@@ -3,10 +3,14 @@
 import os
 import re
 import secrets
+import unicodedata
 from collections.abc import Iterator
+from pathlib import Path
 
 from geode_sandbox.core.files import WORKSPACE
 
+# NUL, and the surrogates that stand for no byte.
+_IMPOSSIBLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
 # HFS+ skips these code points when it compares names.
 _INVISIBLE = re.compile("[\u200c-\u200f\u202a-\u202e\u206a-\u206f\ufeff]")
 # NTFS also knows `.git` by its short name, with trailing dots or spaces, and with a stream name.
@@ -28,7 +32,12 @@ def parents(path: str) -> Iterator[str]:
 
 def stays_inside(path: str) -> bool:
     """Whether a relative path is made of plain names only."""
-    return "\0" not in path and {"", ".", ".."}.isdisjoint(path.split("/"))
+    return not _IMPOSSIBLE.search(path) and {"", ".", ".."}.isdisjoint(path.split("/"))
+
+
+def fold(path: str) -> str:
+    """One spelling for the names that a file system may take as the same."""
+    return unicodedata.normalize("NFC", _INVISIBLE.sub("", path)).casefold()
 
 
 def enters_git(path: str) -> bool:
@@ -42,7 +51,7 @@ def link_stays_inside(path: str, target: str) -> bool:
     `..` may only lead the target. After a name it climbs from wherever that name points, so that
     two harmless links (`a -> .` and `b -> a/..`) would make a way out.
     """
-    if not target or target.startswith("/") or "\0" in target or enters_git(target):
+    if not target or target.startswith("/") or _IMPOSSIBLE.search(target) or enters_git(target):
         return False
     names = [name for name in target.split("/") if name not in ("", ".")]
     climbs = names.count("..")
@@ -55,6 +64,17 @@ def mode_at(path: str | os.PathLike[str]) -> int:
         return os.lstat(path).st_mode
     except (FileNotFoundError, NotADirectoryError):
         return 0
+
+
+def git_settings_folder() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "git"
+
+
+def git_config_files() -> list[Path]:
+    """Where the user's own git configuration is, weakest first."""
+    if chosen := os.environ.get("GIT_CONFIG_GLOBAL"):
+        return [Path(chosen)]
+    return [git_settings_folder() / "config", Path(os.path.expanduser("~/.gitconfig"))]
 
 
 def temporary_name() -> str:

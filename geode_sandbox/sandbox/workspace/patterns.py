@@ -40,8 +40,7 @@ class _Rule(NamedTuple):
 class Patterns:
     """The lines of one ignore file, or a policy's list of the same form."""
 
-    def __init__(self, lines: Iterable[str], *, any_case: bool = False) -> None:
-        flags = re.IGNORECASE if any_case else re.NOFLAG
+    def __init__(self, lines: Iterable[str]) -> None:
         rules = [rule for line in lines if (rule := _parse(os.fsencode(line)))]
         # The last line to match decides, so a run of lines with one sign is one expression.
         self._runs: list[tuple[bool, re.Pattern[bytes], re.Pattern[bytes]]] = []
@@ -49,7 +48,7 @@ class Patterns:
             run = list(group)
             names = b"|".join(rule.regex for rule in run if not rule.anchored) or _NOTHING
             paths = b"|".join(rule.regex for rule in run if rule.anchored) or _NOTHING
-            self._runs.append((selects, re.compile(names, flags), re.compile(paths, flags)))
+            self._runs.append((selects, re.compile(names), re.compile(paths)))
 
     def __bool__(self) -> bool:
         return bool(self._runs)

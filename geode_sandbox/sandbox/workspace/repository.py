@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pygit2
 from pygit2.enums import RepositoryOpenFlag
 
-from geode_sandbox.sandbox.workspace.paths import mode_at
+from geode_sandbox.sandbox.workspace.paths import git_config_files, git_settings_folder, mode_at
 
 # The owner check guards against config that runs programs, and libgit2 runs none.
 pygit2.settings.owner_validation = False
@@ -61,11 +61,8 @@ def open_repo(work_tree: Path) -> Repo:
 
 def global_excludes() -> str:
     """The user's own ignore rules. A repo's `core.excludesFile` could name any host file."""
-    home = Path(os.path.expanduser("~"))
-    folder = Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config") / "git"
-    chosen = os.environ.get("GIT_CONFIG_GLOBAL")
-    path = str(folder / "ignore")
-    for file in [chosen] if chosen else [folder / "config", home / ".gitconfig"]:
+    path = str(git_settings_folder() / "ignore")
+    for file in git_config_files():
         if os.path.isfile(file):
             config = pygit2.Config(str(file))
             if "core.excludesFile" in config:
