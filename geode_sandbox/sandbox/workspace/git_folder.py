@@ -1,6 +1,7 @@
 """The `.git` that the container gets. We write every file of it, and copy none."""
 
 import os
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,7 +36,7 @@ def git_files(
         history = packer.pack_history(report)
         index, staged = packer.pack_staged(index, history.packs)
         config = _config(repo.git.config)
-    except (pygit2.GitError, OSError, ValueError, KeyError) as error:
+    except (pygit2.GitError, OSError, ValueError, LookupError, struct.error) as error:
         raise UnusableRepo(f"its git data cannot be read ({error})") from error
     files: dict[str, bytes | Path] = {
         **_references(history),

@@ -65,7 +65,8 @@ def _parse(data: bytes) -> list[IndexEntry]:
         if len(name) > _NAME_LENGTH:
             raise ValueError("path too long")
         path = name.decode("utf-8", "surrogateescape")
-        entries.append(IndexEntry(path, mode, oid, flags & _STAGE, extended))
+        if "/../" not in f"/{path}/":
+            entries.append(IndexEntry(path, mode, oid, flags & _STAGE, extended))
     while start < len(data) - 20:
         extension, size = struct.unpack_from(">4sI", data, start)
         if extension == b"link":

@@ -1,0 +1,81 @@
+import io
+import random
+import stat
+
+from hypothesis import example, given
+
+from geode_sandbox.core.files import MAX_STORED_FILE, Change, Entry
+from geode_sandbox.sandbox.workspace.patch import LineCount, count_lines, write_patch
+from tests.sandbox.workspace.trees import (
+    Edit,
+    Link,
+    Program,
+    git,
+    quick,
+    read_tree,
+    scratch,
+    trees,
+    write_tree,
+)
+
+NOISE = random.Random(0).randbytes(70_000)
+
+
+def patch_of(edit):
+    out = io.BytesIO()
+    assert write_patch(edit.changes, edit.content, out) == []
+    return out.getvalue()
+
+
+@quick(150)
+@given(trees, trees)
+@example({"tracked": b"a\n"}, {"tracked": b"a\ntail", "blob": NOISE, "empty": b""})
+@example(
+    {"a": NOISE, "b": NOISE, "c": b""}, {"a": NOISE[:999] + b"x" + NOISE, "b": b"", "c": NOISE}
+)
+@example({"a": b"x\n" * 5000 + b"\0\n"}, {"a": b"x\n" * 5000 + b"\0\0\n"})
+@example({"a b": b"1", "e": b"", "n\nl": b"\0"}, {"a b": Program(b"1"), "n\nl": Program(b"\0\0")})
+@example({"a": b"b", "b": Link("a"), "l": Link("a")}, {"a": Link("b"), "b": b"", "l": Link("b")})
+@example({"a": b"", "b/c": b"", "l": Link("b")}, {"a/c": b"", "b": b"", "l/c": b"1"})
+def test_git_apply_turns_one_tree_into_the_other(before, after):
+    patch = patch_of(Edit(before, after))
+    with scratch() as folder:
+        write_tree(folder, before)
+        git(folder, "apply", "--allow-empty", stdin=patch)
+        assert read_tree(folder) == after
+
+
+def test_an_ordinary_patch_is_the_one_that_git_writes(repo):
+    before = read_tree(repo)
+    after = {"a": Program(b"base\nmore"), "é": b"new\r\n"}
+    (repo / "src/b").unlink()
+    write_tree(repo, after)
+    git(repo, "add", "-A")
+    expected = git(repo, "diff", "--cached", "--full-index") + "\n"
+    assert patch_of(Edit(before, after)).decode() == expected
+
+
+def test_a_file_too_large_to_store_is_named_and_a_private_mode_is_passed_over():
+    small = Entry(stat.S_IFREG | 0o644, 1, digest="1")
+    changes = [
+        Change("/workspace/big", small._replace(size=MAX_STORED_FILE + 1, digest="2"), small),
+        Change("/workspace/private", small, small._replace(mode=stat.S_IFREG | 0o600)),
+    ]
+    out = io.BytesIO()
+    assert write_patch(changes, {}.__getitem__, out) == ["big"]
+    assert out.getvalue() == b""
+    assert count_lines(changes, {}.__getitem__) == [LineCount("big", 0, 0, True)]
+
+
+def test_lines_are_counted():
+    edit = Edit(
+        {"a": b"1\n2\n3\n", "gone": b"1\n", "run": b"1\n"},
+        {"a": b"1\nx\ny\n3\n", "bin": b"\0", "empty": b"", "run": Program(b"1\n")},
+    )
+    assert count_lines(edit.changes, edit.content) == [
+        ("a", 2, 1, False),
+        ("bin", 0, 0, True),
+        ("empty", 0, 0, False),
+        ("gone", 0, 1, False),
+        ("run", 0, 0, False),
+    ]
