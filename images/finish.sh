@@ -17,5 +17,6 @@ chmod 755 /usr/sbin/policy-rc.d
 # Each file costs a line in the manifest that receipts are made from. The licences stay.
 find /usr/share/doc ! -type d ! -name copyright ! -xtype d -delete
 find /usr/share/doc -type d -empty -delete
-rm -rf /usr/share/info/* /usr/share/locale/* /usr/share/lintian /var/lib/apt/lists/*
-find /usr/share/man /var/cache/apt /var/log ! -type d -delete
+rm -rf /usr/share/info/* /usr/share/lintian /usr/share/locale/* /usr/share/man/*/*
+rm -rf /var/lib/apt/lists/*
+find /var/cache/apt /var/log ! -type d -delete

@@ -4,25 +4,19 @@ import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from typing import IO
 
+from geode_sandbox.core.errors import StorageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.programs import run_program
 from geode_sandbox.sandbox.recipe import SUITE, Recipe
 
 # Packages run their own scripts as they install. Those get no key or setting of the operator's.
 PASSED_VARIABLES = ("PATH", "HOME", "TMPDIR", "http_proxy", "https_proxy", "no_proxy")
-HOST_SETTINGS = "/etc/apt/apt.conf.d/00host"
-
-# mmdebstrap leaves the mirror and the host's name and resolver in the image. Debian's public
-# sources, which apt ships as an example, take the mirror's place.
-FORGET_HOST = f"""
-rm -f {HOST_SETTINGS} /etc/apt/sources.list.d/*
-: >/etc/hostname
-: >/etc/resolv.conf
-grep '^deb ' /usr/share/doc/apt/examples/sources.list >/etc/apt/sources.list
-"""
+# Room for the base image's downloads, its unpacked files and their tar.
+NEEDED_GIB = 1.5
 
 
 def can_bootstrap() -> bool:
@@ -31,12 +25,12 @@ def can_bootstrap() -> bool:
 
 def bootstrap(recipe: Recipe, archive: IO[bytes], report: Report) -> None:
     """Write the recipe's files to `archive`, as a tar."""
-    finish = (recipe.folder / "finish.sh").read_text()
+    _check_space()
+    scripts = [(recipe.folder / name).read_text() for name in ("forget-host.sh", "finish.sh")]
     options = [
         "--variant=minbase",
         f"--include={','.join(recipe.packages)}",
-        f'--customize-hook=chroot "$1" sh -ec {shlex.quote(FORGET_HOST)}',
-        f'--customize-hook=chroot "$1" sh -c {shlex.quote(finish)}',
+        *(f'--customize-hook=chroot "$1" sh -c {shlex.quote(script)}' for script in scripts),
     ]
     mmdebstrap(SUITE, options, archive, report)
 
@@ -49,7 +43,7 @@ def mmdebstrap(suite: str, options: Sequence[str], archive: IO[bytes], report: R
         # With nothing mounted, no way of dying can leave the host's /dev in a temporary folder.
         "--skip=chroot/mount",
         # A proxy's address may hold a password, so it stays off the command line.
-        f'--setup-hook=printenv HOST_APT_SETTINGS >"$1{HOST_SETTINGS}"',
+        '--setup-hook=printenv HOST_APT_SETTINGS >"$1/etc/apt/apt.conf.d/00host"',
         *options,
         suite,
         "-",
@@ -57,6 +51,16 @@ def mmdebstrap(suite: str, options: Sequence[str], archive: IO[bytes], report: R
     ]
     env = {name: os.environ[name] for name in PASSED_VARIABLES if name in os.environ}
     run_program(command, report, stdout=archive, env=env | {"HOST_APT_SETTINGS": _host_settings()})
+
+
+def _check_space() -> None:
+    """Beforehand, since a full disk would also swallow the log that says so."""
+    folder = tempfile.gettempdir()
+    if shutil.disk_usage(folder).free < NEEDED_GIB * 2**30:
+        raise StorageError(
+            f"The disk is too full: building an image needs {NEEDED_GIB} GiB free in {folder}. "
+            "Free some space, or set TMPDIR to a folder on another disk."
+        )
 
 
 def _host_sources(suite: str) -> list[str]:

@@ -18,7 +18,10 @@ def find_socket() -> str:
     context = os.environ.get("DOCKER_CONTEXT") or get_current_context_name()
     if context and context != "default":
         return _unix_path(_host_of(context), f"The Docker context {context!r}")
-    return next(filter(os.path.exists, _usual_sockets()), DEFAULT_SOCKET)
+    present = [path for path in _usual_sockets() if os.path.exists(path)]
+    # A rootless engine often stands beside a system one that this user may not open.
+    permitted = [path for path in present if os.access(path, os.W_OK)]
+    return [*permitted, *present, DEFAULT_SOCKET][0]
 
 
 def _host_of(name: str) -> str:

@@ -70,7 +70,9 @@ class Engine:
             yield
         except APIError as error:
             raise failure("The container engine failed", str(error.explanation or error)) from error
-        except (DockerException, requests.RequestException) as error:
+        except DockerException as error:
+            raise failure("The request does not suit this container engine", str(error)) from error
+        except requests.RequestException as error:
             raise _unreachable(self.socket_path, error) from error
 
 

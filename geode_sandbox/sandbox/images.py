@@ -1,7 +1,6 @@
 """Finds the image for a container: ours are built at first use, and others are pulled."""
 
 import re
-import tempfile
 from dataclasses import dataclass
 
 from docker.errors import APIError, NotFound
@@ -11,7 +10,7 @@ from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.bootstrap import bootstrap, can_bootstrap
 from geode_sandbox.sandbox.build_lock import build_lock
 from geode_sandbox.sandbox.engine import FULL_DISK, Engine, failure
-from geode_sandbox.sandbox.programs import ProgramFailed, run_program
+from geode_sandbox.sandbox.programs import ProgramFailed, run_program, scratch_file
 from geode_sandbox.sandbox.recipe import BASE, Recipe
 
 # Looser than the engine's own rule. It keeps a name from being read as an option or another URL.
@@ -111,8 +110,8 @@ def _build(engine: Engine, recipe: Recipe, report: Report) -> None:
             _build_from_mirror(engine, recipe, progress)
     except ProgramFailed as error:
         summary = (
-            f"Building the {recipe.name} image failed. Check that Debian's packages can be "
-            "reached from here, and try again. The log ends"
+            f"Building the {recipe.name} image failed. It needs to reach a Debian mirror. "
+            "Mend what the end of its log shows, and try again"
         )
         raise failure(summary, str(error)) from error
 
@@ -150,7 +149,7 @@ def _build_on_parent(engine: Engine, recipe: Recipe, report: Report) -> None:
 def _build_from_mirror(engine: Engine, recipe: Recipe, report: Report) -> None:
     changes = [f"--change={line}" for line in [*recipe.settings, f"LABEL {recipe.label}"]]
     # Not a pipe: the engine would tag whatever a failed mmdebstrap had written so far.
-    with tempfile.TemporaryFile() as archive:
+    with scratch_file() as archive:
         bootstrap(recipe, archive, report)
         archive.seek(0)
         report("importing")

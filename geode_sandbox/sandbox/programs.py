@@ -1,6 +1,7 @@
 """Runs the host programs that make images, so that none outlives whoever wanted its result."""
 
 import contextlib
+import errno
 import os
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ from concurrent.futures import CancelledError
 from contextvars import ContextVar
 from typing import IO
 
-from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.progress import Report
 
 ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
@@ -31,6 +32,21 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
+@contextlib.contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    """A file with no name, so that even a kill leaves nothing behind."""
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StorageError(
+            f"The disk that holds {tempfile.gettempdir()} is full. "
+            "Free some space, or set TMPDIR to a folder on another disk."
+        ) from error
+
+
 def run_program(
     command: Sequence[str],
     report: Report,
@@ -42,7 +58,7 @@ def run_program(
     """Run to the end, reporting each line of the log."""
     last_lines: deque[str] = deque(maxlen=KEPT_LINES)
     # The log is a file: with a pipe, our death would kill the program before it could tidy up.
-    with tempfile.TemporaryFile() as log, _started(command, stdin, stdout, log, env) as process:
+    with scratch_file() as log, _started(command, stdin, stdout, log, env) as process:
         for line in _follow(log, process):
             last_lines.append(line)
             report(line)

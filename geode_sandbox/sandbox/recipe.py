@@ -16,12 +16,12 @@ SUITE = "bookworm"
 class Recipe:
     name: str
     folder: Path
-    """Holds the Dockerfile, finish.sh and NAME/packages.txt."""
+    """Holds the Dockerfile, the scripts and NAME/packages.txt."""
     parent: str = f"debian:{SUITE}-slim"
 
     @functools.cached_property
     def tag(self) -> str:
-        names = ("Dockerfile", "finish.sh", f"{self.name}/packages.txt")
+        names = ("Dockerfile", "finish.sh", "forget-host.sh", f"{self.name}/packages.txt")
         files = {name: (self.folder / name).read_bytes() for name in names}
         return f"geode-sandbox/{self.name}:{digest(files | {'parent': self.parent.encode()})}"
 

@@ -3,7 +3,6 @@
 import functools
 import io
 import tarfile
-import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +11,7 @@ from docker.types import Mount
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.engine import Engine, failure
 from geode_sandbox.sandbox.images import built_image
-from geode_sandbox.sandbox.programs import ProgramFailed, run_program
+from geode_sandbox.sandbox.programs import ProgramFailed, run_program, scratch_file
 from geode_sandbox.sandbox.recipe import TOOLBOX, digest
 
 MOUNT_POINT = "/.geode"
@@ -58,13 +57,13 @@ def fill_toolbox(engine: Engine, report: Report) -> None:
         *("sh", "-c", "tar --extract && python3 -I fill.py"),
     )
     report("Filling the toolbox")
-    with tempfile.TemporaryFile() as archive:
+    with scratch_file() as archive:
         _pack(_sources(), archive)
         archive.seek(0)
         try:
             run_program(command, report, stdin=archive)
         except ProgramFailed as error:
-            summary = f"Filling the toolbox failed. Remove the image {TOOLBOX.tag} and try again"
+            summary = "Filling the toolbox failed. Mend what its log shows, and try again"
             raise failure(summary, str(error)) from error
 
 
