@@ -53,8 +53,7 @@ class Connection:
             timeout=httpx2.Timeout(None, connect=CONNECT_SECONDS),
             http_client=httpx2.AsyncClient(
                 event_hooks={"request": [self._set_headers]},
-                # Long enough that most tool calls do not cost a new TLS handshake.
-                limits=httpx2.Limits(keepalive_expiry=60),
+                limits=_limits(endpoint.base_url),
                 trust_env=not _is_loopback(endpoint.base_url),
             ),
         )
@@ -122,6 +121,15 @@ class Connection:
             del request.headers[name]
         if self._endpoint.key:
             request.headers["authorization"] = f"Bearer {self._endpoint.key}"
+
+
+def _limits(url: str) -> httpx2.Limits:
+    if urlsplit(url).scheme == "https":
+        # Long enough that most tool calls do not cost a new TLS handshake.
+        return httpx2.Limits(keepalive_expiry=60)
+    # With no handshake to save, reuse only adds a race: llama.cpp may close a connection just
+    # after a stream, when our next request is already on it.
+    return httpx2.Limits(max_keepalive_connections=0)
 
 
 def _is_loopback(url: str) -> bool:

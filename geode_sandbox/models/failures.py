@@ -67,7 +67,8 @@ def provider_failure(
         kind = "rate_limit"
     if kind == "bad_request" and headers.get("x-should-retry") == "true":
         kind = "server"
-    label = ", ".join([f"HTTP {status}", *codes[:1]] if status else codes[:1])
+    named = [code for code in codes if code != str(status)][:1]
+    label = ", ".join([f"HTTP {status}", *named] if status else named)
     cause = f"failed ({label})" if label else "failed"
     return failure(
         endpoint,

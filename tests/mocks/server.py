@@ -69,6 +69,7 @@ class MockServer:
         self.requests = []
         """The body of every request, refused ones included."""
         self.headers = []
+        self.connections = set()
         self.refusals = []
         """Why requests were refused. A correct client leaves this empty."""
         self.url = ""
@@ -107,6 +108,7 @@ class MockServer:
     async def _answer(self, request):
         body = json.loads((await request.read()).decode())
         self.requests.append(body)
+        self.connections.add(request.transport)
         self.headers.append({name.lower(): value for name, value in request.headers.items()})
         if self.key_variable and request.headers.get("Authorization") != f"Bearer {KEY}":
             given = request.headers.get("Authorization", "").removeprefix("Bearer ")

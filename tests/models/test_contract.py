@@ -253,6 +253,13 @@ async def test_a_refused_connection_names_the_address(server, monkeypatch):
     assert error.kind == "connection" and "refused" in str(error) and url in str(error)
 
 
+async def test_a_plain_http_connection_is_not_reused(server, connect):
+    mock, model = connect(server, DONE, DONE)
+    await model.complete(request())
+    await model.complete(request())
+    assert len(mock.connections) == 2
+
+
 async def test_a_cancelled_request_leaves_the_model_usable(server, connect):
     mock, model = connect(server, {"fault": "silence"}, DONE)
     attempt = asyncio.create_task(model.complete(request()))
