@@ -1,3 +1,4 @@
+import errno
 import io
 import os
 import tarfile
@@ -24,6 +25,14 @@ from tests.sandbox.workspace.trees import (
 def put(landing, rel, content=b"new", mode=0o644):
     with landing.file(rel, mode, 5 * 10**9) as out:
         out.write(content)
+
+
+def is_loop(path):
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
 
 
 def archive(*members):
@@ -147,4 +156,4 @@ def test_no_stream_writes_or_links_outside(entries):
             if kept.get(name) != value:
                 assert name.startswith("p/q/in/") and not name.startswith("p/q/in/.git/")
                 assert value != b"CANARY"
-                assert f"{os.path.realpath(top / name)}/".startswith(f"{folder}/")
+                assert is_loop(top / name) or (top / name).resolve().is_relative_to(folder)

@@ -246,6 +246,20 @@ def test_another_users_repo_is_read(repo, copy):
     assert git(copy(repo)[0], "log") == git(repo, "log")
 
 
+def test_what_cannot_be_read_is_left_out_and_named(repo, read, monkeypatch):
+    def scandir(path, real=os.scandir):
+        if os.fspath(path).endswith("/src"):
+            raise PermissionError
+        return real(path)
+
+    (repo / "a").chmod(0o200)
+    monkeypatch.setattr(os, "scandir", scandir)
+    monkeypatch.setattr(os, "access", lambda path, _: not os.fspath(path).endswith("/a"))
+    found = read(repo)
+    assert [item.path for item in found.items if ".git" not in item.path] == ["src"]
+    assert [notice.split("'")[1] for notice in found.notices] == ["a", "src"]
+
+
 def test_a_folder_of_a_repo_obeys_the_rules_above_it(repo, copy):
     rules = {".gitignore": b"*.log\n/src/app/out\n", "src/.gitignore": b"app/tmp\n!keep.log\n"}
     commit(repo, rules | {"a": b"CANARY", "src/app/m": b"1", "src/app/tracked.log": b""})

@@ -144,9 +144,11 @@ def _without_clashes(tree):
 _names = st.sampled_from(["a", "b", "a", "b", "c d", 'q"\\', "n\nl", "é", "\udcff", "t\t ", "-x"])
 _lines = st.sampled_from([b"x\n", b"y\r\n", b"z", b"\n", b"\0\xff", b"@@ -1 +1 @@\n", b"-- a\n"])
 _contents = st.lists(_lines, max_size=8).map(b"".join)
+# No link loops: `git apply` cannot replace one with a folder.
+_links = _names.map(lambda name: Link(name + "~"))
 trees = st.dictionaries(
     st.lists(_names, min_size=1, max_size=3).map("/".join),
-    _contents | _contents.map(Program) | _names.map(Link),
+    _contents | _contents.map(Program) | _links,
     max_size=6,
 ).map(_without_clashes)
 
