@@ -70,8 +70,9 @@ def fill_toolbox(engine: Engine, report: Report) -> None:
 @functools.cache
 def _sources() -> dict[str, bytes]:
     """Read once, so that a volume holds what its name was made from, even across an upgrade."""
-    guest = Path(__file__).parent.parent / "guest"
-    sources = {f"guest/{path.name}": path.read_bytes() for path in guest.glob("*.py")}
+    package = Path(__file__).parent.parent
+    paths = package.glob("guest/**/*.py")
+    sources = {str(path.relative_to(package)): path.read_bytes() for path in paths}
     return sources | {"fill.py": (TOOLBOX.folder / "toolbox/fill.py").read_bytes()}
 
 

@@ -1,5 +1,6 @@
 import ast
 import contextlib
+import pkgutil
 import re
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +107,7 @@ def run(image, command, **options):
 
 
 def guest_imports():
-    sources = Path(guest.__file__).parent.glob("*.py")
+    sources = Path(guest.__file__).parent.rglob("*.py")
     for node in (node for path in sources for node in ast.walk(ast.parse(path.read_text()))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -125,6 +126,14 @@ files += [getattr(module, "__file__", "/.geode/") for module in sys.modules.valu
 print([file for file in files + sys.path if not file.startswith("/.geode/")], "é")
 """
     assert run(image, [*INTERPRETER, "-c", script], user="1000") == "[] é\n"
+
+
+def test_every_module_of_the_guest_is_there(filled):
+    modules = [
+        module.name for module in pkgutil.walk_packages(guest.__path__, f"{guest.__name__}.")
+    ]
+    names = ", ".join(name.removeprefix("geode_sandbox.") for name in modules)
+    assert run(empty(), [*INTERPRETER, "-c", f"import {names}; print('ok')"]) == "ok\n"
 
 
 def test_bash_rg_and_git_work_anywhere_without_a_warning(filled, image):
