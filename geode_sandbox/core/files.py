@@ -1,6 +1,7 @@
 """Files as the host knows them: a path's state, and a change from one state to another."""
 
 import stat
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 WORKSPACE = "/workspace"
@@ -24,7 +25,11 @@ class Entry(NamedTuple):
     target: str = ""
     """Where a symlink points."""
     digest: str = ""
-    """SHA-256, in hex, of a regular workspace file that is not ignored."""
+    """SHA-256, in hex, of a tracked regular file."""
+    tracked: bool = False
+    """It is in the workspace and not ignored, so `diff`, `apply` and `undo` deal with it."""
+    stored: bool = False
+    """The host holds the content that `digest` names."""
 
     @property
     def is_folder(self) -> bool:
@@ -37,6 +42,20 @@ class Entry(NamedTuple):
     @property
     def is_link(self) -> bool:
         return stat.S_ISLNK(self.mode)
+
+    def same_as(self, other: "Entry") -> bool:
+        """Whether the type, mode, owner and content are the same, as far as the two can tell."""
+        if (self.mode, self.uid, self.gid) != (other.mode, other.uid, other.gid):
+            return False
+        if not self.is_file:
+            return self.target == other.target
+        if self.digest and other.digest:
+            return self.digest == other.digest
+        return self.stamp == other.stamp
+
+    @property
+    def stamp(self) -> tuple[int, int, int]:
+        return self.size, self.mtime_ns, self.ctime_ns
 
 
 class Change(NamedTuple):
@@ -52,3 +71,18 @@ class Change(NamedTuple):
         if self.before is None:
             return "created"
         return "deleted" if self.after is None else "modified"
+
+
+def net_changes(changes: Iterable[Change]) -> list[Change]:
+    """What a run of changes comes to, in order of path."""
+    first: dict[str, Entry | None] = {}
+    last: dict[str, Entry | None] = {}
+    for path, before, after in changes:
+        first.setdefault(path, before)
+        last[path] = after
+    return [
+        Change(path, before, after)
+        for path, before in sorted(first.items())
+        if (after := last[path]) or before
+        if not (before and after and before.same_as(after))
+    ]

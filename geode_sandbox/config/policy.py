@@ -1,0 +1,128 @@
+"""A policy: what a session's container may use, and which tools may run in it."""
+
+import difflib
+import fnmatch
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from geode_sandbox.config.folders import shipped
+from geode_sandbox.config.toml_files import Table, read_toml, validated
+from geode_sandbox.core.errors import UsageError
+
+DEFAULT_POLICY = "untrusted"
+
+TOOL_NAMES = (
+    *("bash", "read_file", "write_file", "edit_file", "glob", "grep", "git", "terminal"),
+    *("computer", "web_fetch", "web_search", "plan", "use_skill", "delegate"),
+)
+
+
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
+    if not match:
+        raise ValueError(f"{value!r} is not a size. Write one such as 512m or 4g")
+    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+
+
+def _enough_memory(size: int) -> int:
+    if size < 32 * 2**20:
+        raise ValueError("a container needs at least 32m. Write the unit too, as in 4g")
+    return size
+
+
+def _tool_name(name: str) -> str:
+    # A misspelt name in `deny` would deny nothing.
+    if not name.startswith("mcp__") and not fnmatch.filter(TOOL_NAMES, name):
+        nearest = difflib.get_close_matches(name.lower(), TOOL_NAMES, 1, 0)[0]
+        raise ValueError(f"there is no tool named {name!r}. The nearest is {nearest!r}")
+    return name
+
+
+Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, lt=2**62)]
+ToolName = Annotated[str, AfterValidator(_tool_name)]
+
+
+class ContainerPolicy(Table, frozen=True):
+    user: Literal["sandbox", "root", "image"] = "sandbox"
+    memory: Annotated[Size, AfterValidator(_enough_memory)] = 4 * 2**30
+    cpus: float = Field(2, ge=0.01, allow_inf_nan=False)
+    pids: int = Field(1024, ge=8)
+    lease_seconds: float = Field(300, ge=1, le=7 * 86400)
+    watches: int = Field(65536, ge=0)
+    """How many of the host's inotify watches it may use. Folders past that are scanned."""
+
+
+class Ruling(NamedTuple):
+    decision: Literal["allow", "ask", "deny"]
+    rule: str
+
+
+class ToolPolicy(Table, frozen=True):
+    allow: list[ToolName] = Field(default_factory=list)
+    ask: list[ToolName] = Field(default_factory=list)
+    deny: list[ToolName] = Field(default_factory=list)
+
+    def ruling(self, tool: str) -> Ruling:
+        for decision in ("deny", "ask", "allow"):
+            for entry in getattr(self, decision):
+                if entry == tool or ("*" in entry and fnmatch.fnmatchcase(tool, entry)):
+                    return Ruling(decision, f"tools.{decision} lists {entry!r}")
+        return Ruling("deny", "no list in [tools] names it")
+
+
+class WorkspacePolicy(Table, frozen=True):
+    exclude: list[str] = Field(default_factory=list)
+    protect: list[str] = Field(default_factory=list)
+    max_stored: Size = 4 * 2**30
+    """How much changed content the host keeps for one session. Past it, files get only a hash."""
+
+
+class Policy(Table, frozen=True):
+    extends: str | None = None
+    container: ContainerPolicy = ContainerPolicy()
+    tools: ToolPolicy = ToolPolicy()
+    workspace: WorkspacePolicy = WorkspacePolicy()
+
+    def overridden(self, changes: dict[str, Any]) -> "Policy":
+        return validated(Policy, _merged(self.model_dump(), changes), "The options")
+
+
+def load_policy(name: str | os.PathLike[str]) -> Policy:
+    """One of ours by name, or a file."""
+    path = _find(os.fspath(name), Path())
+    return validated(Policy, _resolved(path, ()), path)
+
+
+def _find(name: str, folder: Path) -> Path:
+    ours = {path.stem: path for path in shipped("policies").glob("*.toml")}
+    path = ours.get(name) or folder / os.path.expanduser(name)
+    if not os.path.exists(path):
+        raise UsageError(
+            f"There is no policy {name!r}. Give a file, or one of: {', '.join(sorted(ours))}."
+        )
+    return path.resolve()
+
+
+def _resolved(path: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
+    if path in extending:
+        raise UsageError(f"{path} extends itself. Remove one `extends` to break the circle.")
+    values = read_toml(path)
+    parent = validated(Policy, values, path).extends
+    if parent is None:
+        return values
+    return _merged(_resolved(_find(parent, path.parent), (*extending, path)), values)
+
+
+def _merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge. A list or a scalar replaces what it inherits."""
+    merged = dict(base)
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if both_tables else value
+    return merged

@@ -1,0 +1,53 @@
+"""Reading a TOML file into a model, with errors that name the file, the key and the fix."""
+
+import difflib
+import tomllib
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from geode_sandbox.core.errors import UsageError
+
+
+class Table(BaseModel, frozen=True, extra="forbid", strict=True):
+    pass
+
+
+T = TypeVar("T", bound=BaseModel)
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8. Save it again as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+
+
+def validated(model: type[T], values: dict[str, Any], source: object) -> T:
+    try:
+        return model.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        if problem["type"] != "extra_forbidden":
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise UsageError(f"{source}: {key}: {reason}.") from error
+        valid = _keys_beside(model, problem["loc"])
+        nearest = difflib.get_close_matches(str(problem["loc"][-1]).lower(), valid, 1, 0)
+        raise UsageError(
+            f"{source}: unknown key {key!r}. The nearest valid one is {nearest[0]!r}; "
+            f"the others are {', '.join(name for name in valid if name != nearest[0]) or 'none'}."
+        ) from error
+
+
+def _keys_beside(model: Any, location: tuple[int | str, ...]) -> list[str]:
+    for part in location[:-1]:
+        is_table = isinstance(model, type) and issubclass(model, BaseModel)
+        model = model.model_fields[part].annotation if is_table else typing.get_args(model)[-1]
+    return list(model.model_fields)

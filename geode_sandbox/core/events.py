@@ -1,0 +1,53 @@
+"""What a session tells whoever is watching it. Any text here may be untrusted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from geode_sandbox.core.results import CallResult
+
+
+@dataclass(frozen=True)
+class Working:
+    """What is being waited for. It replaces the last, and may come from any thread."""
+
+    status: str
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the user should know."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ModelText:
+    """The next piece of a reply that is still arriving."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ModelSaid:
+    """What the model said beside its calls."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class CallStarted:
+    tool: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class CallEnded:
+    tool: str
+    arguments: dict[str, Any]
+    result: CallResult
+    seconds: float
+
+
+Event = Working | Notice | ModelText | ModelSaid | CallStarted | CallEnded
+Observer = Callable[[Event], None]

@@ -1,0 +1,94 @@
+"""A receipt: what one call was, and what it changed."""
+
+import json
+import stat
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from geode_sandbox.core.files import Change, Entry
+
+State = Literal["prepared", "dispatched", "committed", "abandoned", "uncertain", "reconciled"]
+Outcome = Literal["ok", "failed", "timeout", "cancelled"]
+
+BACKGROUND = "background"
+"""The tool named by a receipt for changes that were made between calls."""
+
+MAX_OUTPUT = 32 * 1024
+
+canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+"""The same text for the same value, in every process."""
+
+
+@dataclass(kw_only=True)
+class Receipt:
+    operation: str
+    tool: str
+    state: State
+    started_at: float
+    number: int = 0
+    """Its place in the session, from 1. Receipts are numbered in the order that they close."""
+    effect: str = ""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Redacted, and cut where long. `arguments_sha256` is of the whole."""
+    arguments_sha256: str = ""
+    decision: str = ""
+    """Why the call was allowed."""
+    locks: list[str] = field(default_factory=list)
+    step: int | None = None
+    call_id: str | None = None
+    container: str = ""
+    boot: str = ""
+    """Which run of the guest got the call. No other run can know its outcome."""
+    ended_at: float | None = None
+    outcome: Outcome | None = None
+    exit_code: int | None = None
+    output: str = ""
+    notes: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)
+    """Folders in which changes could not be looked for."""
+    processes: list[dict[str, Any]] = field(default_factory=list)
+    """Those that the call started and left running."""
+    network: list[dict[str, Any]] = field(default_factory=list)
+    git_head: dict[str, str] | None = None
+    """`before` and `after`, where the call moved the workspace's HEAD."""
+
+    def to_record(self) -> dict[str, Any]:
+        """The stored and signed form."""
+        changes = [
+            {"path": each.path, "kind": each.kind, "before": each.before, "after": each.after}
+            for each in self.changes
+        ]
+        return {**vars(self), "changes": changes}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Receipt":
+        fields = {name: record[name] for name in cls.__dataclass_fields__ if name in record}
+        fields["changes"] = [
+            Change(each["path"], _entry(each["before"]), _entry(each["after"]))
+            for each in record["changes"]
+        ]
+        return cls(**fields)
+
+    def to_json(self) -> dict[str, Any]:
+        """The form that `log --json` prints."""
+        return {**vars(self), "changes": [_describe(change) for change in self.changes]}
+
+
+def _entry(values: list[Any] | None) -> Entry | None:
+    return None if values is None else Entry(*values)
+
+
+def _describe(change: Change) -> dict[str, Any]:
+    sides = {"before": change.before, "after": change.after}
+    described = {name: entry and _describe_entry(entry) for name, entry in sides.items()}
+    return {"path": change.path, "kind": change.kind, **described}
+
+
+def _describe_entry(entry: Entry) -> dict[str, Any]:
+    mode = f"{stat.S_IMODE(entry.mode):04o}"
+    if entry.is_file:
+        return {"type": "file", "mode": mode, "size": entry.size, "sha256": entry.digest or None}
+    if entry.is_link:
+        return {"type": "link", "target": entry.target}
+    return {"type": "folder" if entry.is_folder else "special", "mode": mode}

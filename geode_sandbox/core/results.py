@@ -1,0 +1,47 @@
+"""What a call and a turn give back."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.messages import Usage
+from geode_sandbox.core.receipts import Receipt
+
+Status = Literal["ok", "error", "denied", "timeout", "uncertain"]
+
+
+@dataclass(frozen=True)
+class CallResult:
+    status: Status
+    output: str
+    """The tool's own output, cut if long. For bash, stdout and stderr in order."""
+    notes: list[str] = field(default_factory=list)
+    """Lines that we add: changes, a new shell, a kill."""
+    exit_code: int | None = None
+    images: list[bytes] = field(default_factory=list)
+    receipt: Receipt | None = None
+    """None for a read or a refusal."""
+    error_type: str | None = None
+    """Names the gate that refused the call, or what kept it from running."""
+
+
+@dataclass(frozen=True)
+class RunResult:
+    session: str
+    status: str
+    """`completed`, or the reason that the turn ended otherwise."""
+    answer: str
+    verified: bool | None
+    changed: list[Change]
+    cost_usd: float | None
+    usage: Usage
+    rounds: int
+    error: str | None
+    exit_code: int
+    changed_tests: list[str]
+    """The changed files that look like tests, which a passed check may owe its pass to."""
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {name: value for name, value in vars(self).items() if name != "exit_code"}
+        changed = [{"path": change.path, "kind": change.kind} for change in self.changed]
+        return {**fields, "changed": changed, "usage": self.usage.model_dump()}

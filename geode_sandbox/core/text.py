@@ -1,0 +1,36 @@
+"""Making text from a model or a container safe to show to a person."""
+
+import re
+
+_ESCAPE_SEQUENCE = re.compile(
+    r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
+)
+# Control characters, the marks that reorder a line, and bytes that were not UTF-8.
+_UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff"
+_IN_TEXT = re.compile(f"[{_UNSAFE}]")
+_IN_NAME = re.compile(f"[{_UNSAFE}\t\n\u2028\u2029]")
+
+
+def printable(text: str) -> str:
+    """Output, without its terminal control codes."""
+    return _IN_TEXT.sub("", _ESCAPE_SEQUENCE.sub("", text))
+
+
+def one_line(text: str, limit: int | None = None) -> str:
+    """A name or a command, with every control character spelled out, so that none hides."""
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return _IN_NAME.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def cut(text: str, limit: int) -> str:
+    """The head and the tail of a long text, with a label between them."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters were cut here]\n{text[-half:]}"
+
+
+def counted(number: int, noun: str) -> str:
+    plural = "es" if noun.endswith(("s", "ch")) else "s"
+    return f"{number} {noun}{'' if number == 1 else plural}"

@@ -1,0 +1,87 @@
+"""edit_file: replace exactly the bytes named, and leave every other as it is."""
+
+import codecs
+import os
+import re
+
+from .. import wire
+from .job import Job, Refusal, open_regular
+from .writing import overwrite
+
+_MAX_FILE = 100 * 2**20
+_MAX_SHOWN_LINES = 40
+_MAX_SEARCHED_LINES = 50_000
+_WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+
+
+def edit(job: Job) -> wire.Fields:
+    descriptor, status = open_regular(job.path, os.O_RDONLY)
+    with open(descriptor, "rb") as file:
+        if status.st_size > _MAX_FILE:
+            raise Refusal(f"{job.path} is over {_MAX_FILE} bytes. Change it with sed or a script.")
+        data = file.read()
+    # Both error handlers give back every byte that they could not decode.
+    wide = _WIDE.get(data[:2]) if len(data) % 2 == 0 else None
+    codec = (wide, "surrogatepass") if wide else ("utf-8", "surrogateescape")
+    request = job.request
+    text, count = replace(data.decode(*codec), request["old"], request["new"], request["all"])
+    data = text.encode(*codec)
+    overwrite(job.path, [data], len(data))
+    return {"count": count}
+
+
+def replace(text: str, old: str, new: str, every: bool) -> tuple[str, int]:
+    """A newline in `old` matches either line ending, and one in `new` becomes the local one."""
+    if "\r\n" not in text:
+        pattern = re.escape(old)
+    else:
+        pattern = r"\r?\n".join(map(re.escape, re.split(r"(?<!\r)\n", old)))
+    matches = list(re.finditer(pattern, text))
+    if not matches:
+        raise Refusal(f"The old text was not found, and nothing was changed.{_nearest(text, old)}")
+    overlapping = re.compile(pattern).search(text, matches[0].start() + 1 + old.startswith("\n"))
+    if not every and (len(matches) > 1 or overlapping):
+        lines = ", ".join(str(text.count("\n", 0, match.start()) + 1) for match in matches[:10])
+        raise Refusal(
+            f"The old text was found {max(2, len(matches))} times (from line {lines}), and nothing "
+            "was changed. Add nearby text to make it unique, or set all to replace every one."
+        )
+    crlf = re.sub(r"(?<!\r)\n", "\r\n", new)
+    pieces: list[str] = []
+    end = 0
+    for match in matches:
+        local = "\n" in new and "\r" not in old and _ends_lines_with_crlf(text, match.start())
+        pieces += text[end : match.start()], crlf if local else new
+        end = match.end()
+    return "".join(pieces) + text[end:], len(matches)
+
+
+def _ends_lines_with_crlf(text: str, position: int) -> bool:
+    newline = text.find("\n", position)
+    newline = text.rfind("\n") if newline < 0 else newline
+    return newline > 0 and text[newline - 1] == "\r"
+
+
+def _nearest(text: str, old: str) -> str:
+    import difflib  # Only a miss needs it.
+
+    lines, wanted = text.split("\n"), old.strip("\n").split("\n")
+    bare = [line.strip()[:200] for line in lines[:_MAX_SEARCHED_LINES]]
+    anchors = sorted(enumerate(wanted), key=lambda each: -len(each[1].strip()))[:3]
+    starts = {
+        max(0, number - offset)
+        for offset, anchor in anchors
+        for close in difflib.get_close_matches(anchor.strip()[:200], set(bare) - {""}, 3, 0.4)
+        for number in [number for number, line in enumerate(bare) if line == close][:10]
+    }
+    if not starts:
+        return " Nothing in the file is close to it. Read the file again."
+
+    def likeness(start: int) -> float:
+        pairs = zip(bare[start:], wanted[:_MAX_SHOWN_LINES], strict=False)
+        return sum(difflib.SequenceMatcher(None, a, b.strip()[:200]).ratio() for a, b in pairs)
+
+    best = max(sorted(starts), key=likeness)
+    shown = lines[best : best + min(len(wanted), _MAX_SHOWN_LINES)]
+    excerpt = "\n".join(line.rstrip("\r")[:500] for line in shown)
+    return f" The nearest match starts at line {best + 1}:\n{excerpt}"

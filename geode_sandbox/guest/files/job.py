@@ -1,0 +1,41 @@
+"""What every file operation gets: its request, the host's bytes, and a way to send some back."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from .. import wire
+
+
+class Refusal(Exception):
+    """The operation cannot be done, for a reason that the caller can act on."""
+
+
+class Job(NamedTuple):
+    request: wire.Fields
+    path: str
+    """The request's path, with every link in it followed."""
+    body: Iterator[bytes]
+    send: Callable[[bytes], None]
+
+
+def open_regular(path: str, flags: int) -> tuple[int, os.stat_result]:
+    """Open a regular file. Reading or writing any other kind might never end."""
+    if not flags & os.O_CREAT or os.path.exists(path):
+        _require_regular(path, os.stat(path))
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    try:
+        status = os.fstat(descriptor)
+        _require_regular(path, status)
+    except Refusal:
+        os.close(descriptor)
+        raise
+    return descriptor, status
+
+
+def _require_regular(path: str, status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        raise Refusal(f"{path} is a folder, not a regular file. List it with glob.")
+    if not stat.S_ISREG(status.st_mode):
+        raise Refusal(f"{path} is not a regular file: it is a pipe, a socket or a device.")

@@ -1,0 +1,75 @@
+"""The worker process: one file operation after another, framed as on the channel."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from .. import linux, wire
+from ..places import WORKSPACE
+from . import editing, globbing, reading, trees, writing
+from .job import Job, Refusal
+
+OPERATIONS: dict[str, Callable[[Job], wire.Fields]] = {
+    "resolve": lambda job: {},
+    "read": reading.read,
+    "write": writing.write,
+    "edit": editing.edit,
+    "glob": globbing.glob,
+    "get_bytes": trees.get_bytes,
+    "get": trees.get,
+    "put": trees.put,
+}
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._decoder = wire.Decoder()
+        self._frames: deque[wire.Frame] = deque()
+        self._unsent = bytearray()
+
+    def serve(self) -> None:
+        linux.hide_process("geode-files")
+        while True:
+            request, _ = wire.read_message(self._receive().payload)
+            body = self._body() if request.get("input") else iter(())
+            reply = self._perform(request, body)
+            deque(body, maxlen=0)
+            self._write(wire.encode(wire.REPLY, 0, wire.message(reply)))
+
+    def _perform(self, request: wire.Fields, body: Iterator[bytes]) -> wire.Fields:
+        path = request["path"]
+        try:
+            path = os.path.realpath(os.path.join(WORKSPACE, path))
+            if request.get("locked") not in (None, path):
+                return {"status": "moved", "path": path}
+            if request.get("outside_git") and ".git" in path.lower().split("/"):
+                raise Refusal(f"{path} is in .git, which this policy keeps from the file tools.")
+            fields = OPERATIONS[request["do"]](Job(request, path, body, self._send))
+        except Refusal as refusal:
+            return {"status": "failed", "output": str(refusal)}
+        except OSError as error:
+            return {"status": "failed", "output": f"{error.filename or path}: {error.strerror}"}
+        except (ValueError, RecursionError, MemoryError) as error:
+            return {"status": "failed", "output": f"{path}: {error!r}"}
+        return {"path": path, **fields}
+
+    def _body(self) -> Iterator[bytes]:
+        while (frame := self._receive()).kind == wire.DATA:
+            yield frame.payload
+
+    def _receive(self) -> wire.Frame:
+        while not self._frames:
+            self._frames += self._decoder.feed(os.read(0, 2 * wire.MAX_FRAME) or sys.exit())
+        return self._frames.popleft()
+
+    def _send(self, data: bytes) -> None:
+        self._unsent += data
+        if len(self._unsent) >= wire.MAX_FRAME // 2:
+            self._write(b"")
+
+    def _write(self, after: bytes) -> None:
+        data = wire.encode(wire.DATA, 0, bytes(self._unsent)) + after if self._unsent else after
+        self._unsent.clear()
+        while data:
+            data = data[os.write(1, data) :]

@@ -1,0 +1,142 @@
+"""Whole files and folders, in and out, as packs."""
+
+import os
+import stat
+from contextlib import suppress
+
+from .. import pack, scan, wire
+from .job import Job, Refusal, open_regular
+from .writing import outdate_bytecode
+
+_CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+_MAX_FAILURES = 1000
+
+
+def get_bytes(job: Job) -> wire.Fields:
+    descriptor, _ = open_regular(job.path, os.O_RDONLY)
+    for data in scan.content(descriptor, job.request["limit"] + 1):
+        job.send(data)
+    return {}
+
+
+def get(job: Job) -> wire.Fields:
+    """Send the path and all below it, named from "." down."""
+    top = os.stat(job.path)
+    found: list[scan.Found] = [(job.path, top)]
+    if stat.S_ISDIR(top.st_mode):
+        found += scan.walk(job.path)
+    for path, status in found:
+        if status is None:
+            raise Refusal(f"{path} cannot be read as the workload's user.")
+        name = path[len(job.path) :].lstrip("/") or "."
+        if stat.S_ISDIR(status.st_mode) or stat.S_ISLNK(status.st_mode):
+            job.send(scan.record(path, status, name=name))
+        elif stat.S_ISREG(status.st_mode) or path == job.path:
+            descriptor, status = open_regular(path, os.O_RDONLY)
+            job.send(scan.record(path, status, name=name))
+            for data in scan.content(descriptor, status.st_size):
+                job.send(pack.chunk(data))
+            job.send(pack.END_OF_FILE)
+    return {}
+
+
+def put(job: Job) -> wire.Fields:
+    """Make each path as its record says. A failure is listed, and the other paths still go in."""
+    if not os.path.isdir(folder := os.path.dirname(job.path)):
+        os.makedirs(folder)
+    unpacker, placer = pack.Unpacker(), _Placer(job.path)
+    umask = os.umask(0)
+    try:
+        for data in job.body:
+            for record, content in unpacker.feed(data):
+                placer.add(record, content)
+    finally:
+        placer.finish()
+        os.umask(umask)
+    return {"failures": dict(list(placer.failures.items())[:_MAX_FAILURES])}
+
+
+class _Placer:
+    def __init__(self, top: str) -> None:
+        self.failures: dict[str, str] = {}
+        self._top = top
+        self._file: int | None = None
+        self._replaced: os.stat_result | None = None
+        self._folder_modes: dict[str, int] = {}
+
+    def add(self, record: pack.Record, content: bytes) -> None:
+        path = self._top if record.path == "." else f"{self._top}/{record.path}"
+        if path in self.failures:
+            return
+        try:
+            if stat.S_ISREG(record.mode):
+                self._add_to_file(path, record, content)
+            elif stat.S_ISDIR(record.mode):
+                self._make_folder(path, record)
+            else:
+                self._remove(path)
+                if stat.S_ISLNK(record.mode):
+                    os.symlink(record.target, path)
+                elif stat.S_ISFIFO(record.mode):
+                    os.mkfifo(path, stat.S_IMODE(record.mode))
+        except OSError as error:
+            self.failures[path] = error.strerror or str(error)
+            self._close()
+
+    def finish(self) -> None:
+        self._close()
+        # Last, and deepest first: a folder that is read-only could not have been filled.
+        for path, mode in sorted(self._folder_modes.items(), reverse=True):
+            with suppress(OSError):
+                os.chmod(path, mode)
+
+    def _add_to_file(self, path: str, record: pack.Record, content: bytes) -> None:
+        if self._file is None:
+            self._replaced = None
+            try:
+                self._file = os.open(path, _CREATE, record.mode & 0o777)
+            except FileExistsError:
+                # A new file, so that nothing is written through a link of either kind.
+                self._replaced = os.lstat(path)
+                self._remove(path)
+                self._file = os.open(path, _CREATE, record.mode & 0o777)
+        if not content:
+            if record.mode & 0o7000:
+                os.fchmod(self._file, stat.S_IMODE(record.mode))
+            if record.mtime_ns:
+                os.utime(self._file, ns=(record.mtime_ns, record.mtime_ns))
+            elif self._replaced:
+                outdate_bytecode(path, self._replaced)
+            self._close()
+        while content and self._file is not None:
+            content = content[os.write(self._file, content) :]
+
+    def _make_folder(self, path: str, record: pack.Record) -> None:
+        mode = stat.S_IMODE(record.mode)
+        try:
+            os.mkdir(path, mode | 0o700)
+        except FileExistsError:
+            if not record.flags & pack.EXACT:
+                if os.path.isdir(path):
+                    return
+                raise
+            if not stat.S_ISDIR(os.lstat(path).st_mode):
+                os.unlink(path)
+                os.mkdir(path)
+            os.chmod(path, mode | 0o700)
+        if record.flags & pack.EXACT or mode & 0o7700 != 0o700:
+            self._folder_modes[path] = mode
+
+    def _remove(self, path: str) -> None:
+        try:
+            os.unlink(path)
+        except IsADirectoryError:
+            os.rmdir(path)
+            self._folder_modes.pop(path, None)
+        except FileNotFoundError:
+            return
+
+    def _close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+            self._file = None

@@ -1,0 +1,25 @@
+"""Where the workspace's HEAD points, read from the files so that no git has to run."""
+
+from .places import WORKSPACE
+from .scan import read_exactly
+
+FOLDER = f"{WORKSPACE}/.git"
+
+
+def read() -> str:
+    """The commit, and the branch where there is one. Empty where there is no repository."""
+    head = _text("HEAD", 1024)
+    if not head.startswith("ref: "):
+        return head
+    branch = head.removeprefix("ref: ")
+    commit = _text(branch, 100)
+    if not commit:
+        rows = (line.partition(" ") for line in _text("packed-refs", 16 * 2**20).split("\n"))
+        commit = next((commit for commit, _, name in rows if name == branch), "unborn")
+    return f"{commit[:100]} {branch}"
+
+
+def _text(name: str, limit: int) -> str:
+    return (
+        read_exactly(f"{FOLDER}/{name}".replace("\0", ""), limit).decode(errors="replace").strip()
+    )

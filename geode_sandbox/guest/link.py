@@ -1,0 +1,186 @@
+"""The guest's end of the channel: frames on stdin and stdout, sorted into streams."""
+
+import fcntl
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Collection
+
+from . import loop, wire
+
+_INPUT, _OUTPUT = 0, 1
+_PIPE_SIZE = 2**20
+
+
+class Interrupted(Exception):
+    """The call was cancelled, or reached its deadline."""
+
+    def __init__(self, status: str) -> None:
+        self.status = status
+
+
+def widen(pipe: int) -> None:
+    """Make a pipe non-blocking, and large enough that bulk data needs few wake-ups."""
+    os.set_blocking(pipe, False)
+    try:
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+    except OSError:
+        return  # Over the user's quota of pipe memory, or not a pipe: it is only slower.
+
+
+class Stream:
+    """One request, with the bytes that flow for it in each direction."""
+
+    def __init__(self, link: "Link", number: int, payload: bytes) -> None:
+        self.request, self.attachment = wire.read_message(payload)
+        self.deadline = time.monotonic() + (self.request.get("timeout") or math.inf)
+        self.cancelled = False
+        self.attached = True
+        self.on_resize: Callable[[bytes], object] | None = None
+        self._link, self._number = link, number
+        self._inbox: deque[bytes] = deque()
+        self._credit = wire.WINDOW
+        self._consumed = 0
+
+    async def wait(
+        self,
+        until: Callable[[], object] = bool,
+        *,
+        read: Collection[int] = (),
+        write: Collection[int] = (),
+        deadline: float = math.inf,
+    ) -> list[int]:
+        """`loop.wait`, which also ends, by raising, when the call must."""
+        ready = await loop.wait(
+            lambda: self.cancelled or until(),
+            read=read,
+            write=write,
+            deadline=min(deadline, self.deadline),
+        )
+        if self.cancelled:
+            raise Interrupted("cancelled")
+        if time.monotonic() >= self.deadline:
+            raise Interrupted("timeout")
+        return ready
+
+    async def read(self) -> bytes:
+        """The host's next bytes, or none at their end."""
+        if not self._inbox:
+            await self.wait(lambda: self._inbox or not self.attached)
+        if not self._inbox:
+            raise Interrupted("cancelled")
+        data = self._inbox.popleft()
+        self._consumed += len(data)
+        if self._consumed >= wire.WINDOW // 4:
+            self._send(wire.CREDIT, wire.COUNT.pack(self._consumed))
+            self._consumed = 0
+        return data
+
+    async def write(self, data: bytes, kind: int = wire.DATA) -> None:
+        for start in range(0, len(data), wire.MAX_FRAME):
+            piece = memoryview(data)[start : start + wire.MAX_FRAME]
+            if self._credit < len(piece):
+                await self.wait(lambda: self._credit >= wire.MAX_FRAME or not self.attached)
+            self._credit -= len(piece)
+            self._send(kind, piece)
+
+    async def copy_to(self, descriptor: int, data: bytes) -> None:
+        """Write all of the data to a non-blocking descriptor."""
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[os.write(descriptor, rest) :]
+            except BlockingIOError:
+                await self.wait(write=[descriptor])
+
+    def reply(self, payload: bytes) -> None:
+        self._send(wire.REPLY, payload)
+        if self.attached:
+            del self._link.streams[self._number]
+        self.attached = False
+        self._inbox.clear()
+
+    def accept(self, frame: wire.Frame) -> None:
+        if frame.kind in (wire.DATA, wire.END):
+            self._inbox.append(frame.payload)
+        elif frame.kind == wire.CREDIT:
+            self._credit += wire.COUNT.unpack(frame.payload)[0]
+        elif frame.kind == wire.CANCEL:
+            self.cancelled = True
+        elif frame.kind == wire.RESIZE and self.on_resize:
+            self.on_resize(frame.payload)
+
+    def _send(self, kind: int, payload: bytes | memoryview) -> None:
+        if self.attached:
+            self._link.send(wire.encode(kind, self._number, payload))
+
+
+class Link:
+    def __init__(self, serve: Callable[[Stream], loop.Task]) -> None:
+        self.streams: dict[int, Stream] = {}
+        self.lease_seconds = 60.0
+        self._serve = serve
+        self._outbox: deque[memoryview] = deque()
+        widen(_INPUT)
+        widen(_OUTPUT)
+
+    async def listen(self) -> None:
+        """Serve the host until it says stop, or is silent for a whole lease."""
+        loop.start(self._drain_outbox())
+        decoder = wire.Decoder()
+        while await loop.wait(read=[_INPUT], deadline=time.monotonic() + self.lease_seconds):
+            data = os.read(_INPUT, wire.MAX_FRAME)
+            try:
+                frames = decoder.feed(data)
+            except wire.WireError:
+                # A dead host's last bytes got mixed into a new one's first. It will greet again.
+                decoder = wire.Decoder()
+                continue
+            if not data or any(frame.kind == wire.STOP for frame in frames):
+                return
+            self._dispatch(frames)
+
+    def send(self, data: bytes) -> None:
+        self._outbox.append(memoryview(data))
+        if len(self._outbox) == 1:
+            self._flush()
+
+    def _dispatch(self, frames: list[wire.Frame]) -> None:
+        opened = []
+        for frame in frames:
+            if frame.kind == wire.HELLO:
+                self._begin_again(frame)
+            elif frame.kind == wire.REQUEST:
+                self.streams[frame.stream] = Stream(self, frame.stream, frame.payload)
+                opened.append(self.streams[frame.stream])
+            elif frame.stream in self.streams:
+                self.streams[frame.stream].accept(frame)
+        for stream in opened:
+            loop.start(self._serve(stream))
+
+    def _begin_again(self, hello: wire.Frame) -> None:
+        for stream in self.streams.values():
+            stream.attached = False
+            # An operation runs on, so that the new host can collect its outcome.
+            stream.cancelled |= "operation" not in stream.request
+        self.streams.clear()
+        self._outbox.clear()
+        self.send(wire.encode(*hello))
+
+    async def _drain_outbox(self) -> None:
+        while True:
+            await loop.wait(lambda: self._outbox)
+            await loop.wait(write=[_OUTPUT])
+            self._flush()
+
+    def _flush(self) -> None:
+        while self._outbox:
+            try:
+                written = os.write(_OUTPUT, self._outbox[0])
+            except BlockingIOError:
+                return
+            if written < len(self._outbox[0]):
+                self._outbox[0] = self._outbox[0][written:]
+                return
+            self._outbox.popleft()

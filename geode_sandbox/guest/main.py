@@ -1,0 +1,85 @@
+"""PID 1: serves the host's requests, and remembers each operation's outcome until it is taken."""
+
+import _signal as signal  # type: ignore[import-not-found]
+import gc
+import os
+
+from . import linux, loop, wire
+from .link import Interrupted, Link, Stream
+from .workload import Reply, Workload, survey
+
+_LARGE_REPLY = 100_000
+
+
+class _Operation:
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.outcome: bytes | None = None
+
+
+class Guest:
+    def __init__(self) -> None:
+        self._link = Link(self._serve)
+        self._boot = os.urandom(8).hex()
+        self._workload: Workload | None = None
+        self._operations: dict[str, _Operation] = {}
+
+    async def live(self) -> None:
+        await self._link.listen()
+        os._exit(0)  # The kernel ends every other process in the container with this one.
+
+    async def _serve(self, stream: Stream) -> None:
+        for taken in stream.request.get("taken", ()):
+            self._operations.pop(taken, None)
+        if "operation" in stream.request:
+            reply = await self._operate(stream)
+        else:
+            reply = wire.message(*await self._answer(stream))
+        stream.reply(reply)
+        if len(reply) > _LARGE_REPLY:
+            linux.release_memory()
+
+    async def _answer(self, stream: Stream) -> Reply:
+        request = stream.request
+        try:
+            if request["do"] == "status":
+                return {"boot": self._boot, "started": self._workload is not None}, b""
+            if request["do"] == "survey":
+                return survey(request["user"])
+            if self._workload is None:
+                self._link.lease_seconds = request["lease_seconds"]
+                self._workload = Workload(request)
+                fields, listing = await self._workload.begin(stream)
+                return {**fields, "boot": self._boot}, listing
+        except (OSError, ValueError, Interrupted) as error:
+            return {"status": "failed", "output": str(error)}, b""
+        return await self._workload.perform(stream), b""
+
+    async def _operate(self, stream: Stream) -> bytes:
+        """An id that is known runs nothing, and gives the first outcome again."""
+        identity = stream.request["operation"]
+        if known := self._operations.get(identity):
+            await loop.wait(lambda: known.outcome or stream.cancelled)
+            known.stream.cancelled = True
+            await loop.wait(lambda: known.outcome)
+            return known.outcome or b""
+        operation = self._operations[identity] = _Operation(stream)
+        if stream.request["do"] == "collect" or self._workload is None:
+            # Remembered, so that the request does not run should it still be on its way.
+            operation.outcome = wire.message({"status": "never_ran"})
+            return operation.outcome
+        fields, listing = await self._workload.observe(stream)
+        if fields.get("status") in ("unquiet", "moved"):
+            del self._operations[identity]
+        operation.outcome = wire.message(fields, listing)
+        return operation.outcome
+
+
+def main() -> None:
+    # PID 1 gets only the signals that it handles. With none handled, the workload cannot end it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    linux.hide_process("geode-guest")
+    os.umask(0o022)
+    gc.freeze()  # A collection would write to, and so copy, the pages shared with the worker.
+    loop.start(Guest().live())
+    loop.run()

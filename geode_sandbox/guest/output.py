@@ -1,0 +1,121 @@
+"""What a command prints: cut to size for the model, with the rest in a capped file."""
+
+import itertools
+import os
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from . import loop, wire
+from .link import Interrupted, Stream
+from .places import SCRATCH
+
+Sink = Callable[[bytes], Awaitable[None]]
+
+_LOG_LIMIT = 8 * 2**20
+_ALL_LOGS_LIMIT = 48 * 2**20
+# What `exec > >(tee log)` prints arrives just after the command has ended.
+_LINGER_SECONDS = 0.025
+
+_numbers = itertools.count(1)
+_logs: deque["_Log"] = deque()
+
+
+class _Log:
+    """A file in the scratch folder. The oldest are removed to make room for it."""
+
+    def __init__(self, purpose: str) -> None:
+        self.path = f"{SCRATCH}/{purpose}-{next(_numbers)}.log"
+        self.size = 0
+
+    def add(self, data: bytes) -> None:
+        data = data[: _LOG_LIMIT - self.size]
+        if not data:
+            return
+        if not self.size:
+            _logs.append(self)
+        self.size += len(data)
+        with suppress(OSError):  # A log is a courtesy: no call fails for want of one.
+            while sum(log.size for log in _logs) > _ALL_LOGS_LIMIT:
+                oldest = _logs.popleft()
+                oldest.size = _LOG_LIMIT
+                os.unlink(oldest.path)
+            with open(self.path, "ab") as file:
+                file.write(data)
+
+
+class Capture:
+    """Keeps the head and the tail of an output."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._head = self._tail = b""
+        self._total = 0
+        self._spill: _Log | None = None
+
+    async def add(self, data: bytes) -> None:
+        self._total += len(data)
+        if self._total <= self._limit:
+            self._head += data
+            return
+        half = self._limit // 2
+        if self._spill is None:
+            self._spill = _Log("output")
+            data = self._head + data
+            self._head = data[:half]
+        self._spill.add(data)
+        self._tail = (self._tail + data[-half:])[-half:]
+
+    def text(self) -> str:
+        head = self._head.decode(errors="replace")
+        if self._spill is None:
+            return head
+        cut = self._total - len(self._head) - len(self._tail)
+        kept = "All of it is" if self._total <= _LOG_LIMIT else f"The first {_LOG_LIMIT} are"
+        label = f"[{cut} of {self._total} bytes were cut here. {kept} in {self._spill.path}]"
+        return f"{head}\n{label}\n{self._tail.decode(errors='replace')}"
+
+
+class Pipes:
+    """The read ends of a command's output. It closes each one, sooner or later."""
+
+    def __init__(self, sinks: dict[int, Sink]) -> None:
+        self.open = sinks
+
+    async def pump(self, ready: list[int]) -> None:
+        for pipe in ready:
+            if pipe in self.open and (data := self._read(pipe)):
+                await self.open[pipe](data)
+
+    async def finish(self, stream: Stream) -> str:
+        """Take what the command has printed. Returns the file for any later output."""
+        with suppress(Interrupted):
+            # A pipe holds at most four frames, so this empties it even if a service keeps writing.
+            for _ in range(5):
+                await self.pump(list(self.open))
+            deadline = time.monotonic() + _LINGER_SECONDS
+            while self.open and time.monotonic() < deadline:
+                await self.pump(await stream.wait(read=list(self.open), deadline=deadline))
+        if not self.open:
+            return ""
+        log = _Log("background")
+        loop.start(self._keep_reading(log))
+        return log.path
+
+    async def _keep_reading(self, log: _Log) -> None:
+        while self.open:
+            for pipe in await loop.wait(read=list(self.open)):
+                log.add(self._read(pipe))
+
+    def _read(self, pipe: int) -> bytes:
+        try:
+            data = os.read(pipe, wire.MAX_FRAME)
+        except BlockingIOError:
+            return b""
+        except OSError:  # How a terminal says that its other end is closed.
+            data = b""
+        if not data:
+            os.close(pipe)
+            del self.open[pipe]
+        return data

@@ -1,0 +1,125 @@
+"""How file trees cross the channel. Both ends use this module, and it does no I/O.
+
+A listing is a run of records. A pack is the same, but each regular file's record is followed by its
+content, in chunks that each start with their length; an empty chunk ends the file.
+"""
+
+import stat
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .wire import COUNT, MAX_FRAME, WireError
+
+# In a listing:
+TREE = 1  # Whatever lies below this path and is not listed is gone.
+SUSPECT = 2  # The content may have changed, even if the times have not.
+WRITTEN = 4  # It was written to, or replaced.
+UNSEEN = 8  # The folder could not be read.
+# In a pack:
+EXACT = 16  # Give the folder this mode even if it exists.
+
+END_OF_FILE = COUNT.pack(0)
+_HEADER = struct.Struct("!IQIIqqBHH")
+_LATEST = 2**63 - 1
+
+
+class Record(NamedTuple):
+    path: str
+    mode: int = 0
+    """Zero where there is nothing at the path."""
+    size: int = 0
+    uid: int = 0
+    gid: int = 0
+    mtime_ns: int = 0
+    ctime_ns: int = 0
+    target: str = ""
+    flags: int = 0
+
+
+def encode(
+    path: str,
+    mode: int = 0,
+    size: int = 0,
+    uid: int = 0,
+    gid: int = 0,
+    mtime_ns: int = 0,
+    ctime_ns: int = 0,
+    target: str = "",
+    flags: int = 0,
+) -> bytes:
+    name = path.encode("utf-8", "surrogateescape")
+    link = target.encode("utf-8", "surrogateescape")
+    if not -_LATEST <= mtime_ns <= _LATEST:
+        mtime_ns = _LATEST
+    header = _HEADER.pack(mode, size, uid, gid, mtime_ns, ctime_ns, flags, len(name), len(link))
+    return header + name + link
+
+
+def chunk(data: bytes | memoryview) -> bytes:
+    """Some of a file's content: from one byte to MAX_FRAME."""
+    return COUNT.pack(len(data)) + data
+
+
+def read_listing(data: bytes) -> Iterator[Record]:
+    offset = 0
+    while offset < len(data):
+        found = _read_record(data, offset)
+        if found is None:
+            raise WireError("a listing is cut short")
+        record, offset = found
+        yield record
+
+
+class Unpacker:
+    """Gives each record with each of its chunks in turn, and then once more with no bytes."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+        self._file: Record | None = None
+
+    @property
+    def whole(self) -> bool:
+        return not self._rest and self._file is None
+
+    def feed(self, data: bytes) -> list[tuple[Record, bytes]]:
+        data, offset = self._rest + data, 0
+        pieces = []
+        while True:
+            if self._file is None:
+                found = _read_record(data, offset)
+                if found is None:
+                    break
+                record, offset = found
+                if stat.S_ISREG(record.mode):
+                    self._file = record
+                else:
+                    pieces.append((record, b""))
+                continue
+            start = offset + COUNT.size
+            if len(data) < start:
+                break
+            (length,) = COUNT.unpack_from(data, offset)
+            if length > MAX_FRAME:
+                raise WireError(f"a chunk of {length} bytes is not allowed")
+            if len(data) < start + length:
+                break
+            offset = start + length
+            pieces.append((self._file, data[start:offset]))
+            if not length:
+                self._file = None
+        self._rest = data[offset:]
+        return pieces
+
+
+def _read_record(data: bytes, offset: int) -> tuple[Record, int] | None:
+    start = offset + _HEADER.size
+    if len(data) < start:
+        return None
+    mode, size, uid, gid, mtime, ctime, flags, name, link = _HEADER.unpack_from(data, offset)
+    middle, end = start + name, start + name + link
+    if len(data) < end:
+        return None
+    path = data[start:middle].decode("utf-8", "surrogateescape")
+    target = data[middle:end].decode("utf-8", "surrogateescape") if link else ""
+    return Record(path, mode & 0xFFFF, size, uid, gid, mtime, ctime, target, flags), end

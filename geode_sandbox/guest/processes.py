@@ -1,0 +1,181 @@
+"""The workload's processes: starting them, telling whose they are, and ending them.
+
+Each call's processes carry its tag in a resource limit that Linux no longer uses. They inherit it
+through `setsid`, `env -i` and a change of parent, and the guest can read it without tracing them.
+"""
+
+import _signal as signal  # type: ignore[import-not-found]  # `signal` only adds slow enums.
+import fcntl
+import itertools
+import os
+import resource
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from . import linux, loop
+from .account import Account
+
+_RLIMIT_LOCKS = 10
+_TAG_LINE = b"Max file locks"
+_GRACE_SECONDS = 1
+_MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+
+
+class Child:
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.code: int | None = None
+
+    def kill(self) -> None:
+        if self.code is None:
+            _send(self.pid, signal.SIGKILL)
+
+
+class Processes:
+    def __init__(self, account: Account, environment: dict[str, str]) -> None:
+        self.account, self.environment = account, environment
+        self.new_tag = itertools.count(1_000_000).__next__
+        self._children: dict[int, Child] = {}
+        self._residents = {1}
+        counters = [path for path in _MEMORY_EVENTS if os.path.exists(path)]
+        self._memory_events = os.open(counters[0], os.O_RDONLY) if counters else None
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        loop.start(self._reap(linux.signal_descriptor(signal.SIGCHLD)))
+
+    def start(
+        self, body: Callable[[], object], descriptors: dict[int, int], tag: int | None = None
+    ) -> Child:
+        """Run `body` in a new process with the workload's rights and only these descriptors.
+
+        One with no tag is part of our machinery, and is not counted among the workload's.
+        """
+        pid = os.fork()
+        if pid == 0:
+            self._become_workload(body, descriptors, tag)
+        if tag is None:
+            self._residents.add(pid)
+        self._children[pid] = Child(pid)
+        return self._children[pid]
+
+    def running(self) -> list[int]:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
+        return sorted(pids - self._residents)
+
+    def tagged(self, tag: int | None) -> list[int]:
+        mine = (pid for pid in self.running() if tag is None or _tag_of(pid) == tag)
+        return list(filter(_is_alive, mine))
+
+    def describe(self, tag: int) -> list[dict[str, object]]:
+        return [{"pid": pid, "command": _command_line(pid)} for pid in self.tagged(tag)[:100]]
+
+    async def end(self, tag: int | None) -> None:
+        """End all that one call started, and nothing older. With no tag, end every call's."""
+        for pid in self.tagged(tag):
+            _send(pid, signal.SIGTERM)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while self.tagged(tag) and time.monotonic() < deadline:
+            await loop.sleep(0.005)
+        # Stopped processes cannot fork, so none slips in between the last look and the kill.
+        stopped: set[int] = set()
+        while fresh := set(self.tagged(tag)) - stopped:
+            for pid in fresh:
+                _send(pid, signal.SIGSTOP)
+            stopped |= fresh
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while (left := self.tagged(tag)) and time.monotonic() < deadline:
+            for pid in left:
+                _send(pid, signal.SIGKILL)
+            await loop.sleep(0.002)
+
+    def memory_kills(self) -> int:
+        if self._memory_events is None:
+            return 0
+        words = os.pread(self._memory_events, 512, 0).split()
+        return int(words[words.index(b"oom_kill") + 1]) if b"oom_kill" in words else 0
+
+    def mapped_files(self) -> set[str]:
+        """The files that running processes can write through memory, which raises no event."""
+        pids = self.running()
+        if not pids:
+            return set()
+        linux.access_files_as(self.account.uid, self.account.gid)
+        try:
+            maps = [_read(pid, "maps") for pid in pids]
+        finally:
+            linux.access_files_as(0, 0)
+        lines = (line for text in maps if b"s " in text for line in text.split(b"\n"))
+        rows = (line.split(None, 5) for line in lines if b"w-s " in line or b"wxs " in line)
+        return {os.fsdecode(row[5]) for row in rows if len(row) == 6 and row[5].startswith(b"/")}
+
+    async def _reap(self, signals: int) -> None:
+        while True:
+            await loop.wait(read=[signals])
+            with suppress(BlockingIOError):
+                os.read(signals, 4096)
+            with suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    self._residents.discard(ended[0])
+                    if child := self._children.pop(ended[0], None):
+                        code = os.waitstatus_to_exitcode(ended[1])
+                        child.code = code if code >= 0 else 128 - code
+
+    def _become_workload(
+        self, body: Callable[[], object], descriptors: dict[int, int], tag: int | None
+    ) -> NoReturn:
+        try:
+            _keep_only(descriptors)
+            os.setsid()
+            signal.pthread_sigmask(signal.SIG_SETMASK, [])
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            # When memory runs out, the kernel must choose the workload before the guest.
+            with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+                score.write("900")
+            if tag is not None:
+                resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.RLIM_INFINITY))
+            os.setgroups(self.account.groups)
+            os.setgid(self.account.gid)
+            os.setuid(self.account.uid)
+            body()
+        finally:
+            os._exit(126)
+
+
+def _keep_only(descriptors: dict[int, int]) -> None:
+    """Give each descriptor its new number, and close every other: the channel's above all."""
+    top = max(descriptors) + 1
+    copies = {new: fcntl.fcntl(old, fcntl.F_DUPFD, top) for new, old in descriptors.items()}
+    for number in range(top):
+        if number in copies:
+            os.dup2(copies[number], number)
+        else:
+            os.closerange(number, number + 1)
+    os.closerange(top, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+
+
+def _send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def _read(pid: int, name: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except OSError:
+        return b""
+
+
+def _tag_of(pid: int) -> int | None:
+    words = _read(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _is_alive(pid: int) -> bool:
+    return _read(pid, "stat").rpartition(b") ")[2][:1] not in (b"", b"Z", b"X")
+
+
+def _command_line(pid: int) -> str:
+    return _read(pid, "cmdline")[:200].replace(b"\0", b" ").decode(errors="replace").strip()

@@ -1,0 +1,97 @@
+"""A program in a fresh process, with the starting folder and environment and no shell."""
+
+import fcntl
+import os
+import termios
+from contextlib import suppress
+from functools import partial
+
+from . import loop, wire
+from .link import Interrupted, Stream, widen
+from .output import Capture, Pipes, Sink
+from .places import WORKSPACE
+from .processes import Processes
+
+
+async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
+    """With a `limit`, the output is cut and comes in the reply. With none, all of it streams."""
+    request = stream.request
+    capture = Capture(request.get("limit", 0))
+    theirs, sinks, feed = _connect(stream, capture)
+    try:
+        for descriptor in set(theirs.values()):
+            # Opening /dev/stdout opens the pipe again, which only its owner may do.
+            os.fchown(descriptor, processes.account.uid, processes.account.gid)
+        child = processes.start(partial(_execute, request, processes.environment), theirs, tag)
+    except OSError:
+        for descriptor in (*sinks, *feed):
+            os.close(descriptor)
+        raise
+    finally:
+        for descriptor in set(theirs.values()):
+            os.close(descriptor)
+    for descriptor in feed:
+        loop.start(_feed(stream, descriptor))
+    pipes = Pipes(sinks)
+    outcome: wire.Fields = {}
+    try:
+        while child.code is None:
+            ready = await stream.wait(lambda: child.code is not None, read=list(pipes.open))
+            await pipes.pump(ready)
+        outcome["exit_code"] = child.code
+    except Interrupted as interruption:
+        if request.get("script"):
+            child.kill()  # As with the session's shell: no more of the script may run.
+        await processes.end(tag)
+        outcome["status"] = interruption.status
+    background = await pipes.finish(stream)
+    stream.on_resize = None
+    stream.cancelled = True  # Ends `_feed`.
+    return {**outcome, "output": capture.text(), "background": background}
+
+
+def _connect(stream: Stream, capture: Capture) -> tuple[dict[int, int], dict[int, Sink], list[int]]:
+    """The program's three descriptors, our ends of its output, and our end of its input."""
+    request = stream.request
+    if size := request.get("terminal"):
+        ours, theirs = os.openpty()
+        os.set_blocking(ours, False)
+        feed = os.dup(ours)
+        termios.tcsetwinsize(feed, size)
+        stream.on_resize = lambda new: termios.tcsetwinsize(feed, wire.SIZE.unpack(new))
+        return dict.fromkeys((0, 1, 2), theirs), {ours: stream.write}, [feed]
+    stdin, feed = os.pipe()
+    os.set_blocking(feed, False)
+    if not request.get("input"):
+        os.close(feed)
+    feeds = [feed] if request.get("input") else []
+    output, stdout = os.pipe()
+    widen(output)
+    if "limit" in request:
+        return {0: stdin, 1: stdout, 2: stdout}, {output: capture.add}, feeds
+    errors, stderr = os.pipe()
+    widen(errors)
+    sinks: dict[int, Sink] = {output: stream.write, errors: partial(stream.write, kind=wire.ERRORS)}
+    return {0: stdin, 1: stdout, 2: stderr}, sinks, feeds
+
+
+async def _feed(stream: Stream, descriptor: int) -> None:
+    with suppress(Interrupted, OSError):
+        while data := await stream.read():
+            await stream.copy_to(descriptor, data)
+    if stream.request.get("terminal"):
+        stream.cancelled = True  # Nobody is at the keyboard any more.
+    stream.on_resize = None
+    os.close(descriptor)
+
+
+def _execute(request: wire.Fields, environment: dict[str, str]) -> None:
+    argv = request["argv"]
+    if request.get("terminal"):
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    try:
+        os.chdir(WORKSPACE)
+        os.execvpe(argv[0], argv, {**environment, **request.get("env", {})})
+    except OSError as error:
+        os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
+        os._exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -1,0 +1,107 @@
+"""Reading the state of paths, and the content of files, with the guest's own rights."""
+
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from . import pack, wire
+from .places import UNRECORDED
+
+Found = tuple[str, os.stat_result | None]
+
+
+def look(path: str) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def walk(top: str, entering: Callable[[str], object] = bool) -> Iterator[Found]:
+    """Everything below a folder, parents first. A folder that cannot be read comes again with None.
+
+    `entering` is called before a folder is read, so that a watch set there misses nothing.
+    """
+    folders = [top]
+    while folders:
+        folder = folders.pop()
+        entering(folder)
+        try:
+            with os.scandir(folder) as entries:
+                found = [entry for entry in entries if entry.path not in UNRECORDED]
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            yield folder, None
+            continue
+        for entry in found:
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            except OSError:
+                yield folder, None
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                folders.append(entry.path)
+            yield entry.path, status
+
+
+def record(
+    path: str, status: os.stat_result, flags: int = 0, epoch: int = 0, name: str = ""
+) -> bytes:
+    """A change time before `epoch` is given as zero, the same in every container of an image."""
+    target = ""
+    if stat.S_ISLNK(status.st_mode):
+        try:
+            target = os.readlink(path)
+        except OSError:
+            return b""  # It has just been replaced, and that will be reported in its turn.
+    ctime = status.st_ctime_ns if status.st_ctime_ns >= epoch else 0
+    owner = status.st_uid, status.st_gid
+    return pack.encode(
+        name or path,
+        status.st_mode,
+        status.st_size,
+        *owner,
+        status.st_mtime_ns,
+        ctime,
+        target,
+        flags,
+    )
+
+
+def open_exactly(path: str) -> tuple[int, os.stat_result] | None:
+    """Open a regular file that is really at this path.
+
+    The workload can swap any part of the path for a link, to /proc/self/mem say. So the path is
+    pinned without opening what it names, and opened only once it is known to lead nowhere else.
+    """
+    try:
+        pinned = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    except OSError:
+        return None
+    try:
+        status, handle = os.fstat(pinned), f"/proc/self/fd/{pinned}"
+        if stat.S_ISREG(status.st_mode) and os.readlink(handle) == path:
+            return os.open(handle, os.O_RDONLY | os.O_NONBLOCK), status
+    except OSError:
+        return None
+    finally:
+        os.close(pinned)
+    return None
+
+
+def content(descriptor: int, size: int) -> Iterator[bytes]:
+    """At most `size` bytes, in pieces that fit a frame. It closes the descriptor."""
+    try:
+        while size > 0 and (data := os.read(descriptor, min(size, wire.MAX_FRAME))):
+            size -= len(data)
+            yield data
+    finally:
+        os.close(descriptor)
+
+
+def read_exactly(path: str, limit: int) -> bytes:
+    opened = open_exactly(path)
+    return b"".join(content(opened[0], limit)) if opened else b""

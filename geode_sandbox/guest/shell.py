@@ -1,0 +1,186 @@
+"""The session's one bash, which keeps its directory, variables and functions between calls.
+
+bash reads one line for each call from its stdin, so there is no loop for `break` to leave. The
+command is in a file, its output goes to a FIFO, and its exit code comes back on descriptor 9.
+"""
+
+import fcntl
+import os
+import re
+import termios
+import time
+from contextlib import suppress
+
+from . import loop, wire
+from .link import Interrupted, Stream, widen
+from .output import Capture, Pipes
+from .places import PROGRAMS, SCRATCH, WORKSPACE
+from .processes import Processes
+
+_COMMAND = f"{SCRATCH}/bash"
+_OUTPUT = f"{SCRATCH}/output"
+_STATE = f"{SCRATCH}/state"
+_STARTUP = f"{SCRATCH}/startup"
+_WHOLE = b"#whole\n"
+_STALL_SECONDS = 0.05
+
+# In POSIX mode `unset`, `set`, `trap` and `exec` win over functions of the same name. The command
+# is sourced outside any function, where `declare` would make its variables local.
+_DRIVER = rf"""
+__geode_save() {{
+  POSIXLY_CORRECT=1; \unset -f builtin; \set +eux +o posix
+  {{ \builtin umask -p; \builtin declare -p; \builtin declare -f; \builtin alias -p
+     \builtin echo '#whole'; }} >|{_STATE}
+  \builtin shopt -u inherit_errexit; \builtin shopt -s expand_aliases
+}} 2>/dev/null
+readonly -f __geode_save
+readonly __g='{{
+  \builtin ulimit -Sx $__t; \builtin trap __geode_save EXIT
+  {{ \builtin source {_COMMAND}; }} </dev/null >|{_OUTPUT} 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
+  __t=$?; POSIXLY_CORRECT=1
+  \trap - DEBUG ERR RETURN EXIT; \set +aefkmuvxCET +o pipefail; \unset -f builtin
+  \builtin echo "$__t" >&9
+  \trap - 1 2 3 4 5 6 7 8 10 11 12 13 14 15 17 18 20 21 22 28
+  for __t in /proc/self/fd/??*; do __t=${{__t##*/}}; [[ $__t == *\* ]] || \exec {{__t}}>&-; done
+  __geode_save
+}}'
+shopt -s expand_aliases
+"""
+_OWN_VARIABLE = re.compile(
+    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[gt]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS|HISTCMD"
+    rb"|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
+    re.MULTILINE,
+)
+
+
+class _Bash:
+    """One bash process."""
+
+    def __init__(self, processes: Processes, state: bytes) -> None:
+        options = re.search(rb'^declare -\S+ BASHOPTS="(.*)"', state, re.MULTILINE)
+        enable = b"shopt -s %s\n" % options[1].replace(b":", b" ") if options else b""
+        _write(_STARTUP, _DRIVER.encode() + enable + _OWN_VARIABLE.sub(b"", state))
+        environment = {} if state else processes.environment
+
+        def become_bash() -> None:
+            os.chdir(WORKSPACE)
+            os.execve(f"{PROGRAMS}/bash", ["bash", "--norc"], environment)
+
+        lines, self.lines = os.pipe()
+        self.codes, codes = os.pipe()
+        null = os.open(os.devnull, os.O_RDWR)
+        try:
+            self.child = processes.start(become_bash, {0: lines, 1: null, 2: null, 9: codes})
+        except OSError:
+            self.close()
+            raise
+        finally:
+            for descriptor in (lines, codes, null):
+                os.close(descriptor)
+        os.set_blocking(self.codes, False)
+        self.send(f'. {_STARTUP}; OLDPWD=$OLDPWD builtin cd -- "$PWD"\n')
+
+    def send(self, text: str) -> None:
+        with suppress(BrokenPipeError):  # It has just died, which the caller will see.
+            os.write(self.lines, text.encode())
+
+    def exit_code(self) -> int | None:
+        with suppress(BlockingIOError, ValueError):
+            return int(os.read(self.codes, 64))
+        return None
+
+    def wants_input(self) -> bool:
+        return self.lines >= 0 and not any(fcntl.ioctl(self.lines, termios.FIONREAD, bytes(4)))
+
+    def hang_up(self) -> None:
+        if self.lines >= 0:
+            os.close(self.lines)
+            self.lines = -1
+
+    def close(self) -> None:
+        self.hang_up()
+        os.close(self.codes)
+
+
+class Shell:
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._state = b""
+        _write(_STATE, b"")
+        os.chown(_STATE, processes.account.uid, processes.account.gid)
+        self._make_fifo()
+        self._bash = _Bash(processes, b"")
+
+    async def run(self, stream: Stream, tag: int) -> wire.Fields:
+        renewed = self._bash.child.code is not None
+        if renewed:
+            self._renew()
+        _write(_COMMAND, os.fsencode(stream.request["command"]))
+        fifo = os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+        capture = Capture(stream.request["limit"])
+        pipes = Pipes({fifo: capture.add})
+        # bash reads the empty line only when it has finished with the first.
+        self._bash.send(f'__t={tag};\\builtin eval "$__g"\n\n')
+        outcome: wire.Fields = {"new_shell": renewed}
+        try:
+            outcome["exit_code"] = await self._follow(stream, pipes, fifo)
+        except Interrupted as interruption:
+            # The shell goes first, or it would run the rest of the command.
+            self._bash.child.kill()
+            await self._processes.end(tag)
+            await _ended(self._bash)
+            outcome["status"] = interruption.status
+        if background := await pipes.finish(stream):
+            self._make_fifo()
+        return {**outcome, "output": capture.text(), "background": background}
+
+    async def _follow(self, stream: Stream, pipes: Pipes, fifo: int) -> int:
+        bash = self._bash
+        sources = [bash.codes]
+        wide = False
+        while True:
+            ready = await stream.wait(
+                lambda: bash.child.code is not None,
+                read=[*pipes.open, *sources],
+                deadline=time.monotonic() + _STALL_SECONDS,
+            )
+            await pipes.pump(ready)
+            stalled = not ready and bash.wants_input()
+            if (code := bash.exit_code()) is not None:
+                return code
+            if bash.child.code is not None:
+                return bash.child.code
+            if stalled:
+                # It skipped our epilogue, as under `set -n`. It exits with the command's code.
+                bash.hang_up()
+            if bash.codes in ready:
+                sources = []  # `exec` closed it, and only the process's end is left to wait for.
+            if not wide and fifo in ready and fifo in pipes.open:
+                wide = True
+                widen(fifo)
+
+    def _renew(self) -> None:
+        with open(_STATE, "rb") as file:
+            state = file.read()
+        if state.endswith(_WHOLE):
+            self._state = state
+        fresh = _Bash(self._processes, self._state)
+        self._bash.close()
+        self._bash = fresh
+
+    def _make_fifo(self) -> None:
+        with suppress(FileNotFoundError):
+            os.unlink(_OUTPUT)
+        os.mkfifo(_OUTPUT, 0o600)
+        os.chown(_OUTPUT, self._processes.account.uid, self._processes.account.gid)
+
+
+async def _ended(bash: _Bash) -> None:
+    await loop.wait(lambda: bash.child.code is not None, deadline=time.monotonic() + 1)
+
+
+def _write(path: str, data: bytes) -> None:
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644)
+    with open(descriptor, "wb", buffering=0) as file:
+        if file.write(data) != len(data):
+            raise OSError(f"{SCRATCH} is full")

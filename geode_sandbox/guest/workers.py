@@ -1,0 +1,95 @@
+"""Passing a file operation to a worker process.
+
+The guest never opens a path that the model chose: a link to /proc/self/mem would be its own memory.
+"""
+
+import os
+import time
+
+from . import loop, wire
+from .files.serving import Worker
+from .link import Interrupted, Stream, widen
+from .processes import Processes
+
+_MAX_WORKERS = 4
+
+
+class _Connection:
+    def __init__(self, processes: Processes) -> None:
+        requests, self.requests = os.pipe()
+        self.replies, replies = os.pipe()
+        null = os.open(os.devnull, os.O_WRONLY)
+        try:
+            self.child = processes.start(Worker().serve, {0: requests, 1: replies, 2: null})
+        except OSError:
+            self.close()
+            raise
+        finally:
+            for descriptor in (requests, replies, null):
+                os.close(descriptor)
+        widen(self.requests)
+        widen(self.replies)
+
+    async def relay(self, stream: Stream, request: wire.Fields) -> wire.Fields:
+        await stream.copy_to(self.requests, wire.encode(wire.REQUEST, 0, wire.message(request)))
+        if request.get("input"):
+            while data := await stream.read():
+                await stream.copy_to(self.requests, wire.encode(wire.DATA, 0, data))
+            await stream.copy_to(self.requests, wire.encode(wire.END))
+        decoder = wire.Decoder()
+        while True:
+            await stream.wait(read=[self.replies])
+            if not (data := os.read(self.replies, 2 * wire.MAX_FRAME)):
+                raise BrokenPipeError
+            for frame in decoder.feed(data):
+                if frame.kind == wire.REPLY:
+                    return wire.read_message(frame.payload)[0]
+                await stream.write(frame.payload)
+
+    def close(self) -> None:
+        os.close(self.requests)
+        os.close(self.replies)
+
+
+class Workers:
+    """One worker stays resident. More come and go while operations overlap."""
+
+    def __init__(self, processes: Processes) -> None:
+        self._processes = processes
+        self._idle = [_Connection(processes)]
+        self._busy = 0
+
+    async def run(self, stream: Stream, request: wire.Fields) -> wire.Fields:
+        worker = await self._take(stream)
+        self._busy += 1
+        try:
+            reply = await worker.relay(stream, request)
+        except (Interrupted, OSError, wire.WireError) as error:
+            worker.child.kill()
+            worker.close()
+            await loop.wait(lambda: worker.child.code is not None, deadline=time.monotonic() + 1)
+            if isinstance(error, Interrupted):
+                raise
+            raise OSError("the file worker was killed, perhaps for memory. Try again") from error
+        finally:
+            self._busy -= 1
+        if self._idle:
+            worker.close()
+        else:
+            self._idle.append(worker)
+        return reply
+
+    async def _take(self, stream: Stream) -> _Connection:
+        while True:
+            if self._idle:
+                worker = self._idle.pop()
+                if worker.child.code is None:
+                    return worker
+                worker.close()
+            elif self._busy < _MAX_WORKERS:
+                try:
+                    return _Connection(self._processes)
+                except BlockingIOError:
+                    if not self._busy:
+                        raise
+            await stream.wait(lambda: self._idle or not self._busy)

@@ -1,0 +1,129 @@
+"""The running workload, and each thing that the host can ask of it."""
+
+import os
+import stat
+import time
+
+from . import account, git_head, pack, program, scan, wire
+from .files.serving import OPERATIONS
+from .link import Interrupted, Stream
+from .places import ENGINE_FILES, WORKSPACE, parent, within
+from .processes import Processes
+from .shell import Shell
+from .watch import Watcher
+from .workers import Workers
+
+Reply = tuple[wire.Fields, bytes]
+
+
+def survey(user: str) -> Reply:
+    """The topmost paths of the image that this user can change, and all that is in them."""
+    who, scope, records = account.find(user), [], []
+    inside: set[str] = set()
+    for path, status in [("/", os.lstat("/")), *scan.walk("/")]:
+        if status is None or within(path, WORKSPACE) or path in ENGINE_FILES:
+            continue
+        if parent(path) not in inside:
+            if not who.can_change(status):
+                continue
+            scope.append(path)
+        if stat.S_ISDIR(status.st_mode):
+            inside.add(path)
+        records.append(scan.record(path, status, epoch=2**63))
+    return {"scope": scope}, b"".join(records)
+
+
+class Workload:
+    def __init__(self, request: wire.Fields) -> None:
+        self.epoch = request["epoch"] or time.time_ns() - 20_000_000
+        self.account = account.find(request["user"])
+        self._made = account.settle_in(self.account, own_workspace=not request["epoch"])
+        scope = {*request["scope"], WORKSPACE, "/tmp", self.account.home}
+        self._scope = [
+            path for path in scope if not any(top != path and within(path, top) for top in scope)
+        ]
+        self._processes = Processes(self.account, self.account.environment(request["env"]))
+        self._shell = Shell(self._processes)
+        self._workers = Workers(self._processes)
+        self._watcher = Watcher(
+            self._scope, self.epoch, request["watches"], self._processes.mapped_files
+        )
+
+    async def begin(self, stream: Stream) -> Reply:
+        """Take the workspace in, start watching, and list what is not as the image has it."""
+        request, fields = stream.request, {}
+        if request.get("input"):
+            fields = await self._workers.run(stream, {"do": "put", "path": ".", "input": True})
+        if request["epoch"]:
+            self._watcher.relist_all()
+        else:
+            for folder in request["folders"]:
+                self._watcher.watch(folder)
+            files = [path for path in self._scope if not os.path.isdir(path)]
+            self._watcher.relist([WORKSPACE, *ENGINE_FILES, *self._made, *files])
+        return {**fields, "epoch": self.epoch, "head": git_head.read()}, self._watcher.look()
+
+    async def observe(self, stream: Stream) -> Reply:
+        """Run a request that may change something, and say what may have changed."""
+        request = stream.request
+        if request.get("if_quiet") and self._watcher.pending():
+            return {"status": "unquiet"}, b""
+        alone = not self._processes.running()
+        fields = await self.perform(stream)
+        listing = self._watcher.look(request.get("thorough", False))
+        if git_head.FOLDER.encode() in listing:
+            fields["head"] = git_head.read()
+        return {**fields, "alone": alone}, listing
+
+    async def perform(self, stream: Stream) -> wire.Fields:
+        action = stream.request["do"]
+        try:
+            if action in OPERATIONS:
+                return await self._workers.run(stream, stream.request)
+            if action in ("shell", "program"):
+                return await self._run(stream)
+            if action == "contents":
+                await _send_contents(stream)
+            if stream.request.get("end_processes"):
+                await self._processes.end(None)
+            if stream.request.get("everything"):
+                self._watcher.relist_all()
+        except Interrupted as interruption:
+            return {"status": interruption.status}
+        except BlockingIOError:
+            problem = "No process can be started: the container is at its limit on processes."
+            return {"status": "failed", "output": problem}
+        except (OSError, ValueError) as error:
+            return {"status": "failed", "output": f"The call could not be run: {error}."}
+        return {}
+
+    async def _run(self, stream: Stream) -> wire.Fields:
+        tag, kills = self._processes.new_tag(), self._processes.memory_kills()
+        if stream.request["do"] == "shell":
+            fields = await self._shell.run(stream, tag)
+        else:
+            fields = await program.run(stream, self._processes, tag)
+        fields["out_of_memory"] = self._processes.memory_kills() > kills
+        fields["processes"] = self._processes.describe(tag)
+        return fields
+
+
+async def _send_contents(stream: Stream) -> None:
+    """Send a pack of the files asked for, even those that the workload has made unreadable."""
+    unsent, room = bytearray(), stream.request["limit"]
+    for path in stream.request["paths"]:
+        if (opened := scan.open_exactly(path)) is None:
+            continue
+        descriptor, status = opened
+        if status.st_size > room:
+            os.close(descriptor)
+            continue
+        room -= status.st_size
+        unsent += scan.record(path, status)
+        for data in scan.content(descriptor, status.st_size):
+            unsent += pack.chunk(data)
+            if len(unsent) >= wire.MAX_FRAME // 2:
+                await stream.write(bytes(unsent))
+                unsent.clear()
+        unsent += pack.END_OF_FILE
+    await stream.write(bytes(unsent))

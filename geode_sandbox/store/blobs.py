@@ -1,0 +1,197 @@
+"""File content, by its SHA-256, shared between sessions.
+
+Small blobs are rows, so that they commit in one write with their receipt. Large ones are files. A
+session holds what it has deposited, and a blob that nobody holds can be removed. Adding and
+removing both happen inside a write transaction, so they cannot race.
+"""
+
+import hashlib
+import io
+import os
+import sqlite3
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from geode_sandbox.core.files import MAX_STORED_FILE
+from geode_sandbox.store.database import damaged, explained
+from geode_sandbox.store.state import State
+
+_MAX_ROW = 256 * 1024
+_MAX_WAITING_BYTES = 16 * 2**20
+_MAX_WAITING_FILES = 64
+_DIGEST_SIZE = 32
+
+
+class Kept(NamedTuple):
+    size: int
+    digest: str
+    stored: bool
+
+
+class Blobs:
+    def __init__(self, state: State) -> None:
+        self.database = state.receipts
+        self.folder = state.subfolder("blobs")
+
+    def source(self, digest: str) -> bytes | str:
+        """A small blob's content, or the path of a large one."""
+        rows = self.database.query("SELECT data FROM blobs WHERE digest = ?", bytes.fromhex(digest))
+        if not rows and not (self.folder / digest).exists():
+            raise damaged(self.database.path, f"the content {digest[:12]} is missing")
+        return bytes(rows[0][0]) if rows else str(self.folder / digest)
+
+    def open(self, digest: str) -> IO[bytes]:
+        source = self.source(digest)
+        with explained(self.folder):
+            return io.BytesIO(source) if isinstance(source, bytes) else open(source, "rb")
+
+    def read(self, digest: str) -> bytes:
+        with self.open(digest) as file:
+            data = file.read()
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise damaged(self.database.path, f"the content {digest[:12]} has changed")
+        return data
+
+    def charged_to(self, session: int) -> int:
+        total = self.database.query("SELECT total(charged) FROM holds WHERE session = ?", session)
+        return int(total[0][0])
+
+    def held_by(self, session: int) -> set[bytes]:
+        rows = self.database.query("SELECT digests FROM holds WHERE session = ?", session)
+        return {digest for (digests,) in rows for digest in _split(digests)}
+
+    def everything(self) -> set[bytes]:
+        rows = self.database.query("SELECT digest FROM blobs")
+        files = (path.name for path in self.folder.iterdir() if not path.suffix)
+        return {digest for (digest,) in rows} | set(map(bytes.fromhex, files))
+
+    def remove_unheld(self, candidates: set[bytes]) -> int:
+        """Returns how many were removed."""
+        with self.database.transaction() as connection:
+            for (digests,) in connection.execute("SELECT DISTINCT digests FROM holds"):
+                candidates.difference_update(_split(digests))
+                if not candidates:
+                    break
+            connection.executemany("DELETE FROM blobs WHERE digest = ?", zip(candidates))
+            for name in {digest.hex() for digest in candidates} & set(os.listdir(self.folder)):
+                (self.folder / name).unlink()
+        return len(candidates)
+
+    def remove_unfinished(self, session: int) -> None:
+        """What a crash left half written. Only the holder of the session's lock may call this."""
+        for path in self.folder.glob(f"*.{session}"):
+            path.unlink()
+
+
+class Deposit:
+    """Content on its way into the store, one file after another."""
+
+    def __init__(self, blobs: Blobs, session: int, room: int | None) -> None:
+        """Files past `room` get only a hash. None is for the base, which has its own limit."""
+        self.room = room
+        self._blobs, self._session = blobs, session
+        self._rows: dict[bytes, bytes] = {}
+        self._files: dict[bytes, Path] = {}
+        self._waiting = 0
+        self._hash = hashlib.sha256()
+        self._size = 0
+        self._storing = True
+        self._pieces: list[bytes] = []
+        self._file: IO[bytes] | None = None
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether committing would hold up the event loop."""
+        return bool(self._files) or self._waiting > _MAX_ROW
+
+    @property
+    def is_full(self) -> bool:
+        return self._waiting > _MAX_WAITING_BYTES or len(self._files) > _MAX_WAITING_FILES
+
+    def write(self, data: bytes, expected_size: int) -> None:
+        self._hash.update(data)
+        self._size += len(data)
+        limit = MAX_STORED_FILE if self.room is None else min(MAX_STORED_FILE, self.room)
+        self._storing &= max(self._size, expected_size) <= limit
+        if not self._storing:
+            return
+        self._pieces.append(data)
+        if self._size > _MAX_ROW:
+            with explained(self._blobs.folder):
+                self._file = self._file or tempfile.NamedTemporaryFile(  # noqa: SIM115
+                    dir=self._blobs.folder, suffix=f".{self._session}", delete=False
+                )
+                self._file.writelines(self._pieces)
+                self._file.flush()
+            self._pieces.clear()
+
+    def end_file(self) -> Kept:
+        digest = self._hash.digest()
+        kept = Kept(self._size, digest.hex(), self._storing)
+        if self._storing and digest not in self._files and digest not in self._rows:
+            if self._file:
+                self._file.close()
+                self._files[digest], self._file = Path(self._file.name), None
+            else:
+                self._rows[digest] = b"".join(self._pieces)
+            self._waiting += self._size
+            if self.room is not None:
+                self.room -= self._size
+        self._start_file()
+        return kept
+
+    def commit(self) -> None:
+        """Store what is waiting now, in a transaction of its own."""
+        self.sync()
+        with self._blobs.database.transaction() as connection:
+            self.insert(connection)
+
+    def sync(self) -> None:
+        """The slow part of `insert`, which is better done before the transaction begins."""
+        with explained(self._blobs.folder):
+            for digest, path in self._files.items():
+                if not (self._blobs.folder / digest.hex()).exists():
+                    _sync(path)
+
+    def insert(self, connection: sqlite3.Connection) -> None:
+        if not self._rows and not self._files:
+            return
+        for digest, path in self._files.items():
+            if not (target := self._blobs.folder / digest.hex()).exists():
+                _sync(path)
+                path.rename(target)
+        if self._files:
+            _sync(self._blobs.folder)
+        connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?)", self._rows.items())
+        charged = 0 if self.room is None else self._waiting
+        held = b"".join([*self._rows, *self._files])
+        connection.execute("INSERT INTO holds VALUES (?, ?, ?)", (self._session, charged, held))
+        self.discard()
+
+    def discard(self) -> None:
+        self._start_file()
+        for path in self._files.values():
+            path.unlink(missing_ok=True)
+        self._rows, self._files, self._waiting = {}, {}, 0
+
+    def _start_file(self) -> None:
+        if self._file:
+            with suppress(OSError):
+                self._file.close()
+            os.unlink(self._file.name)
+        self._hash, self._size, self._storing = hashlib.sha256(), 0, True
+        self._pieces, self._file = [], None
+
+
+def _split(digests: bytes) -> list[bytes]:
+    return [digests[at : at + _DIGEST_SIZE] for at in range(0, len(digests), _DIGEST_SIZE)]
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

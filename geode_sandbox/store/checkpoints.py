@@ -1,0 +1,44 @@
+"""A session's conversation and the loop's state, saved together in one atomic write."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from geode_sandbox.store.database import damaged
+from geode_sandbox.store.state import State
+
+
+class Checkpoints:
+    def __init__(self, state: State, session: str) -> None:
+        self._state, self._session = state, session
+
+    def save(self, loop_state: Any, kept: int, messages: Sequence[Any]) -> None:
+        """`messages` follow the first `kept`, so a save costs only what is new."""
+        rows = [(self._session, at, json.dumps(each)) for at, each in enumerate(messages, kept)]
+        with self._state.checkpoints.transaction() as connection:
+            connection.execute(
+                "DELETE FROM messages WHERE session = ? AND position >= ?", (self._session, kept)
+            )
+            connection.executemany("INSERT INTO messages VALUES (?, ?, ?)", rows)
+            connection.execute(
+                "INSERT INTO checkpoints VALUES (?1, ?2) "
+                "ON CONFLICT (session) DO UPDATE SET state = ?2",
+                (self._session, json.dumps(loop_state)),
+            )
+
+    def load(self) -> tuple[Any, list[Any]] | None:
+        database = self._state.checkpoints
+        states = database.query("SELECT state FROM checkpoints WHERE session = ?", self._session)
+        rows = database.query(
+            "SELECT message FROM messages WHERE session = ? ORDER BY position", self._session
+        )
+        try:
+            messages = json.loads(f"[{','.join(message for (message,) in rows)}]")
+            return (json.loads(states[0][0]), messages) if states else None
+        except ValueError as error:
+            raise damaged(database.path, "a checkpoint is unreadable") from error
+
+    def remove(self) -> None:
+        with self._state.checkpoints.transaction() as connection:
+            for table in ("checkpoints", "messages"):
+                connection.execute(f"DELETE FROM {table} WHERE session = ?", (self._session,))

@@ -1,0 +1,82 @@
+"""The timeline and the evidence ledger: redacted, append-only, and never replayed into state."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable
+from typing import Any, Literal
+
+from geode_sandbox.core.errors import StorageError
+from geode_sandbox.core.receipts import canonical_json
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.text import cut
+from geode_sandbox.store.database import Database
+from geode_sandbox.store.state import State
+
+Book = Literal["timeline", "evidence"]
+
+KEPT_SECONDS = 180 * 86400
+_MAX_ROW = 256 * 1024
+_MAX_SUMMARY = 500
+
+
+class Journal:
+    def __init__(
+        self, state: State, session: str, redactor: Redactor, warn: Callable[[str], None]
+    ) -> None:
+        self._state, self._session, self._redactor, self._warn = state, session, redactor, warn
+        self._failing = False
+
+    def note(self, kind: str, **fields: Any) -> None:
+        self._append("timeline", kind, self._redactor.data(fields))
+
+    def attest(self, kind: str, summary: str, **fields: Any) -> None:
+        """A decision: it goes in the timeline, and in the ledger with a hash to correlate it."""
+        self.note(kind, **fields)
+        payload = self._redactor.data(fields)
+        digest = hashlib.sha256(canonical_json(payload).encode()).hexdigest()
+        summary = self._redactor.text(summary)[:_MAX_SUMMARY]
+        self._append("evidence", kind, {"summary": summary, "sha256": digest, "payload": payload})
+
+    def _append(self, book: Book, kind: str, fields: dict[str, Any]) -> None:
+        body = json.dumps(fields)
+        if len(body) > _MAX_ROW:
+            room = _MAX_ROW // 8 // len(fields)
+            body = json.dumps({name: _shortened(value, room) for name, value in fields.items()})
+        try:
+            _book(self._state, book).query(
+                "INSERT INTO rows VALUES (?, ?, ?, ?)", self._session, time.time(), kind, body
+            )
+        except StorageError as error:
+            if not self._failing:
+                self._warn(f"The {book} is not being kept: {error}")
+            self._failing = True
+
+
+def read_journal(state: State, book: Book, session: str) -> list[dict[str, Any]]:
+    rows = _book(state, book).query(
+        "SELECT at, kind, body FROM rows WHERE session = ? ORDER BY rowid", session
+    )
+    return [
+        {"sequence": sequence, "session": session, "at": at, "kind": kind, **json.loads(body)}
+        for sequence, (at, kind, body) in enumerate(rows, 1)
+    ]
+
+
+def remove_journals(state: State, session: str) -> None:
+    for database in (state.timeline, state.evidence):
+        database.query("DELETE FROM rows WHERE session = ?", session)
+
+
+def expire_journals(state: State) -> None:
+    for database in (state.timeline, state.evidence):
+        database.query("DELETE FROM rows WHERE at < ?", time.time() - KEPT_SECONDS)
+
+
+def _book(state: State, book: Book) -> Database:
+    return state.timeline if book == "timeline" else state.evidence
+
+
+def _shortened(value: Any, room: int) -> Any:
+    text = value if isinstance(value, str) else json.dumps(value)
+    return cut(text, room) if len(text) > room else value

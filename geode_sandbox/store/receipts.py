@@ -1,0 +1,144 @@
+"""One session's receipts. Each is durable before its call starts, and signed when it closes."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.receipts import Receipt, canonical_json
+from geode_sandbox.store.blobs import Deposit
+from geode_sandbox.store.database import damaged
+from geode_sandbox.store.sessions import SessionRecord
+from geode_sandbox.store.state import State
+
+FORMAT = 1
+NO_HASH = "0" * 64
+"""What the first receipt of a chain has as its `previous`."""
+
+_PAGE = 500
+
+
+class Link(NamedTuple):
+    """A closed receipt as it was signed."""
+
+    body: str
+    hash: str
+    signature: str
+
+
+class ReceiptLog:
+    def __init__(self, state: State, session: SessionRecord) -> None:
+        self._state, self._database, self._session = state, state.receipts, session
+        self._rows: dict[str, int] = {}
+        last = self._database.query(
+            "SELECT number, hash FROM receipts WHERE session = ? AND number IS NOT NULL "
+            "ORDER BY number DESC LIMIT 1",
+            session.key,
+        )
+        self.count: int = last[0][0] if last else 0
+        self._head: str = last[0][1] if last else NO_HASH
+
+    @cached_property
+    def sign(self) -> Callable[[bytes], bytes]:
+        from geode_sandbox.store.signing import signing_key  # Only a writer pays for this import.
+
+        return signing_key(self._state.folder).sign
+
+    def open(self, receipt: Receipt) -> None:
+        """Store a receipt that is `prepared` or `dispatched`, or move it from one to the other."""
+        values = self._session.key, receipt.state, canonical_json(receipt.to_record())
+        self._rows[receipt.operation] = self._database.query(
+            "REPLACE INTO receipts (rowid, session, state, changes, body) VALUES (?, ?, ?, 0, ?) "
+            "RETURNING rowid",
+            self._rows.get(receipt.operation),
+            *values,
+        )[0][0]
+
+    def close(self, receipt: Receipt, deposit: Deposit | None = None, settles: int = 0) -> None:
+        """Number, sign and store a receipt, in one transaction with the content that it names."""
+        receipt.ended_at = time.time()
+        if deposit:
+            deposit.sync()
+        with self._database.transaction() as connection:
+            number = self.count + 1
+            chain = {"format": FORMAT, "session": self._session.id, "previous": self._head}
+            body = canonical_json({**receipt.to_record(), **chain, "number": number})
+            digest = hashlib.sha256(body.encode()).hexdigest()
+            signed = digest, self.sign(digest.encode()).hex(), body
+            place = self._rows.get(receipt.operation), self._session.key, number
+            connection.execute(
+                "REPLACE INTO receipts (rowid, session, number, state, changes, hash, signature, "
+                "body) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+                (*place, receipt.state, len(receipt.changes), *signed),
+            )
+            if settles:
+                connection.execute(
+                    "UPDATE receipts SET state = 'reconciled' WHERE session = ? AND number = ?",
+                    (self._session.key, settles),
+                )
+            if deposit:
+                deposit.insert(connection)
+            connection.commit()
+            receipt.number = self.count = number
+            self._head = digest
+        self._rows.pop(receipt.operation, None)
+
+    def unfinished(self) -> list[Receipt]:
+        """They have the numbers that they will get if they close in order."""
+        rows = self._database.query(
+            "SELECT rowid, state, body FROM receipts WHERE session = ? AND number IS NULL "
+            "ORDER BY rowid",
+            self._session.key,
+        )
+        receipts = [self._decoded(state, body) for _, state, body in rows]
+        for offset, (receipt, row) in enumerate(zip(receipts, rows, strict=True), 1):
+            receipt.number = self.count + offset
+            self._rows[receipt.operation] = row[0]
+        return receipts
+
+    def closed(self, after: int = 0) -> Iterator[Receipt]:
+        return (self._decoded(*row) for row in self._pages("state, body", after))
+
+    def uncertain(self) -> list[Receipt]:
+        return [self._decoded(*row) for row in self._pages("state, body", 0, "state = 'uncertain'")]
+
+    def with_changes(self, after: int = 0) -> Iterator[Receipt]:
+        return (self._decoded(*row) for row in self._pages("state, body", after, "changes"))
+
+    def changes(self, after: int = 0) -> Iterator[Change]:
+        return (change for receipt in self.with_changes(after) for change in receipt.changes)
+
+    def get(self, number: int) -> Receipt:
+        self.check_number(number, lowest=1)
+        return next(self.closed(after=number - 1))
+
+    def check_number(self, number: int, lowest: int) -> None:
+        if not lowest <= number <= self.count:
+            raise UsageError(
+                f"Session {self._session.id} has no receipt {number}: "
+                + (f"they run from 1 to {self.count}." if self.count else "it has none yet.")
+                + " `geode-sandbox log` lists them."
+            )
+
+    def chain(self) -> Iterator[Link]:
+        return (Link(*row) for row in self._pages("body, hash, signature", 0))
+
+    def _pages(self, columns: str, after: int, condition: str = "1") -> Iterator[list[str]]:
+        sql = (
+            f"SELECT number, {columns} FROM receipts WHERE session = ? AND number > ? "
+            f"AND number <= ? AND {condition} ORDER BY number LIMIT {_PAGE}"
+        )
+        while rows := self._database.query(sql, self._session.key, after, self.count):
+            after = rows[-1][0]
+            yield from (row[1:] for row in rows)
+
+    def _decoded(self, state: str, body: str) -> Receipt:
+        try:
+            # The body keeps the state that was signed; `settle` has a receipt of its own.
+            return Receipt.from_record({**json.loads(body), "state": state})
+        except (ValueError, TypeError, KeyError) as error:
+            raise damaged(self._database.path, "a receipt is unreadable") from error

@@ -1,0 +1,173 @@
+"""The list of sessions: what each is, how it is named, and who has it open."""
+
+import fcntl
+import json
+import os
+import re
+import sqlite3
+import time
+import zlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.store.database import damaged, explained
+from geode_sandbox.store.state import State
+
+_VALID_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+@dataclass(kw_only=True)
+class SessionRecord:
+    id: str
+    key: int = 0
+    used_at: float = 0
+    created_at: float = field(default_factory=time.time)
+    status: str = "idle"
+    """How the last turn ended, or `idle` where there was none."""
+    is_open: bool = True
+    """Still true after a crash."""
+    title: str = ""
+    repo: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    policy: dict[str, Any] = field(default_factory=dict)
+    image: str = ""
+    """The id of the image that the container was made from."""
+    environment: dict[str, str] = field(default_factory=dict)
+    container: str = ""
+    epoch: int = 0
+    """When the guest first started, by the container's clock. Zero until the base is stored."""
+    applied: dict[str, str] = field(default_factory=dict)
+    """For each path that `apply` has taken, the state that it took."""
+    forked_from: str | None = None
+
+
+class Sessions:
+    def __init__(self, state: State) -> None:
+        self._state, self._database = state, state.receipts
+
+    def add(self, record: SessionRecord) -> None:
+        record.used_at = time.time()
+        try:
+            with self._database.transaction() as connection:
+                added = connection.execute(
+                    "INSERT INTO sessions (id, used_at, record) VALUES (?, ?, ?)",
+                    (record.id, record.used_at, _encoded(vars(record))),
+                )
+        except sqlite3.IntegrityError as error:
+            raise UsageError(
+                f"There is already a session {record.id!r}. Go on with it "
+                f"(`geode-sandbox resume {record.id}`), remove it, or choose another --id."
+            ) from error
+        record.key = added.lastrowid or 0
+
+    def update(self, record: SessionRecord, base: Any = None, **changes: Any) -> None:
+        """Write these fields alone, since `apply` may write others from another process."""
+        with self._database.transaction() as connection:
+            for row in connection.execute(f"{_SELECT} WHERE key = ?", (record.key,)).fetchall():
+                record.used_at = time.time()
+                fields = _encoded({**vars(self._decoded(row)), **changes})
+                connection.execute(
+                    "UPDATE sessions SET used_at = ?, record = ? WHERE key = ?",
+                    (record.used_at, fields, record.key),
+                )
+            if base is not None:
+                data = zlib.compress(json.dumps(base).encode(), 1)
+                connection.execute("REPLACE INTO bases VALUES (?, ?)", (record.key, data))
+        vars(record).update(changes)
+
+    def base(self, record: SessionRecord) -> Any:
+        rows = self._database.query("SELECT data FROM bases WHERE session = ?", record.key)
+        try:
+            return json.loads(zlib.decompress(rows[0][0]))
+        except (IndexError, zlib.error, ValueError) as error:
+            raise damaged(self._database.path, f"{record.id} has no record of its start") from error
+
+    def all(self) -> list[SessionRecord]:
+        """The latest first."""
+        return [self._decoded(row) for row in self._database.query(f"{_SELECT} ORDER BY key DESC")]
+
+    def find(self, name: str | None) -> SessionRecord:
+        """By its id or a unique prefix of it. With no name, the latest."""
+        if name is None:
+            rows = self._database.query(f"{_SELECT} ORDER BY key DESC LIMIT 1")
+            if not rows:
+                raise UsageError("There are no sessions yet. Start one with `geode-sandbox run`.")
+            return self._decoded(rows[0])
+        matching = f"{_SELECT} WHERE id >= ?1 AND id < ?1 || '~' ORDER BY id LIMIT 6"
+        rows = self._database.query(matching, name) if _VALID_ID.fullmatch(name) else []
+        if not rows:
+            raise UsageError(f"There is no session {name!r}. `geode-sandbox ls` lists them.")
+        if len(rows) > 1 and rows[0][1] != name:
+            names = ", ".join(row[1] for row in rows)
+            raise UsageError(f"{name!r} is ambiguous: it starts {names}. Give more of the id.")
+        return self._decoded(rows[0])
+
+    def remove(self, record: SessionRecord) -> None:
+        with self._database.transaction() as connection:
+            for table in ("receipts", "bases", "holds"):
+                connection.execute(f"DELETE FROM {table} WHERE session = ?", (record.key,))
+            connection.execute("DELETE FROM sessions WHERE key = ?", (record.key,))
+
+    def _decoded(self, row: tuple[int, str, float, str]) -> SessionRecord:
+        key, name, used_at, fields = row
+        try:
+            return SessionRecord(key=key, id=name, used_at=used_at, **json.loads(fields))
+        except (ValueError, TypeError) as error:
+            raise damaged(self._database.path, f"the record of {name} is unreadable") from error
+
+
+_SELECT = "SELECT key, id, used_at, record FROM sessions"
+
+
+def _encoded(fields: dict[str, Any]) -> str:
+    return json.dumps({k: v for k, v in fields.items() if k not in ("key", "id", "used_at")})
+
+
+def new_id(chosen: str | None) -> str:
+    if chosen is not None and not _VALID_ID.fullmatch(chosen):
+        raise UsageError(
+            f"{chosen!r} cannot be an id. Use up to 64 letters, digits, dots, dashes and "
+            "underscores, starting with a letter or a digit."
+        )
+    return chosen or os.urandom(6).hex()
+
+
+class SessionBusy(UsageError):
+    """Another process, or another part of this one, has the session open."""
+
+
+class SessionLock:
+    """Held while a session is open. The kernel releases it when its process dies."""
+
+    def __init__(self, state: State, session: str, patience: float = 0.2) -> None:
+        """It waits a moment, since `ls` tries the lock to see whether a session is open."""
+        self._path = state.subfolder("locks") / session
+        deadline = time.monotonic() + patience
+        while not self._try():
+            if time.monotonic() >= deadline:
+                raise SessionBusy(
+                    f"Session {session} is already open, in another process or in this one. "
+                    "Wait for that to end, or stop it."
+                )
+            time.sleep(0.01)
+
+    def __enter__(self) -> "SessionLock":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._path.unlink(missing_ok=True)
+        os.close(self._descriptor)
+
+    def _try(self) -> bool:
+        with explained(self._path):
+            self._descriptor = os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # The last holder may have removed the file between our open and our lock.
+            if os.fstat(self._descriptor).st_nlink:
+                return True
+        except BlockingIOError:
+            pass
+        os.close(self._descriptor)
+        return False

@@ -1,0 +1,90 @@
+"""The state folder, and the format of each file in it."""
+
+import hashlib
+import os
+import weakref
+from functools import cached_property
+from pathlib import Path
+
+from geode_sandbox.config.folders import state_folder
+from geode_sandbox.store.database import Database, explained
+
+# Each list is one file's migrations. Add to its end, and never edit a step that is released.
+_RECEIPTS = [
+    """
+    CREATE TABLE sessions (
+        key INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, used_at REAL NOT NULL,
+        record TEXT NOT NULL
+    );
+    CREATE TABLE bases (session INTEGER PRIMARY KEY, data BLOB NOT NULL);
+    CREATE TABLE receipts (
+        session INTEGER NOT NULL, number INTEGER, state TEXT NOT NULL, changes INTEGER NOT NULL,
+        hash TEXT, signature TEXT, body TEXT NOT NULL
+    );
+    CREATE UNIQUE INDEX receipts_in_order ON receipts (session, number);
+    CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
+    CREATE TABLE holds (session INTEGER NOT NULL, charged INTEGER NOT NULL, digests BLOB NOT NULL);
+    CREATE INDEX holds_by_session ON holds (session);
+    CREATE TABLE surveys (key TEXT PRIMARY KEY, scope TEXT NOT NULL, listing BLOB NOT NULL)
+    """
+]
+_CHECKPOINTS = [
+    """
+    CREATE TABLE checkpoints (session TEXT PRIMARY KEY, state TEXT NOT NULL);
+    CREATE TABLE messages (
+        session TEXT NOT NULL, position INTEGER NOT NULL, message TEXT NOT NULL,
+        PRIMARY KEY (session, position)
+    )
+    """
+]
+_JOURNAL = [
+    """
+    CREATE TABLE rows (session TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL);
+    CREATE INDEX rows_by_session ON rows (session)
+    """
+]
+
+
+class State:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with explained(folder):
+            folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+            folder.mkdir(0o700, exist_ok=True)
+            if folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+        self.receipts = Database(folder / "receipts.db", _RECEIPTS, durable=True)
+
+    @cached_property
+    def checkpoints(self) -> Database:
+        return Database(self.folder / "checkpoints.db", _CHECKPOINTS, durable=True)
+
+    @cached_property
+    def timeline(self) -> Database:
+        return Database(self.folder / "timeline.db", _JOURNAL, durable=False)
+
+    @cached_property
+    def evidence(self) -> Database:
+        return Database(self.folder / "evidence.db", _JOURNAL, durable=False)
+
+    @cached_property
+    def owner(self) -> str:
+        """Marks what this state folder has made in an engine that others may share."""
+        return hashlib.sha256(os.fsencode(f"{os.getuid()}:{self.folder}")).hexdigest()[:16]
+
+    def subfolder(self, name: str) -> Path:
+        with explained(self.folder):
+            (self.folder / name).mkdir(0o700, exist_ok=True)
+        return self.folder / name
+
+
+_open: weakref.WeakValueDictionary[tuple[int, Path], State] = weakref.WeakValueDictionary()
+
+
+def open_state() -> State:
+    """The sessions of one process share one connection to each file."""
+    key = os.getpid(), state_folder().resolve()
+    state = _open.get(key)
+    if state is None or not state.receipts.path.exists():
+        state = _open[key] = State(key[1])
+    return state
