@@ -1,1 +1,29 @@
 """Run an AI agent on untrusted work, in a container, with a receipt for every change."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from geode_sandbox.core.errors import GeodeError
+    from geode_sandbox.core.files import Change
+    from geode_sandbox.core.receipts import Receipt
+    from geode_sandbox.core.results import CallResult, RunResult
+    from geode_sandbox.supervisor.session import Session
+
+__all__ = ["CallResult", "Change", "GeodeError", "Receipt", "RunResult", "Session"]
+
+_HOMES = {
+    "CallResult": "core.results",
+    "Change": "core.files",
+    "GeodeError": "core.errors",
+    "Receipt": "core.receipts",
+    "RunResult": "core.results",
+    "Session": "supervisor.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Each name is imported at first use, so that `--help` and `ls` start quickly."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -72,6 +72,35 @@ class Change(NamedTuple):
             return "created"
         return "deleted" if self.after is None else "modified"
 
+    @property
+    def is_tracked(self) -> bool:
+        return bool((self.after and self.after.tracked) or (self.before and self.before.tracked))
+
+    @property
+    def remark(self) -> str:
+        """What to show after the path: a slash for a folder, and any change of mode."""
+        before, after = self.before, self.after
+        slash = "/" if (after or before or Entry(0)).is_folder else ""
+        if before and after and 0 < before.mode ^ after.mode <= 0o7777:
+            return f"{slash} [mode {stat.S_IMODE(before.mode):o} to {stat.S_IMODE(after.mode):o}]"
+        return slash
+
+    def to_json(self) -> dict[str, str]:
+        return {"path": self.path, "kind": self.kind}
+
+
+class Item(NamedTuple):
+    """One path on its way into the container."""
+
+    path: str
+    """Relative to the root. Bytes that are not UTF-8 are kept as surrogates."""
+    mode: int
+    """The whole of `st_mode`: a folder, a regular file or a symlink. Zero removes the path."""
+    size: int
+    mtime_ns: int
+    content: str | bytes
+    """The path of a host file to stream, or else the content itself, or a symlink's target."""
+
 
 def net_changes(changes: Iterable[Change]) -> list[Change]:
     """What a run of changes comes to, in order of path."""

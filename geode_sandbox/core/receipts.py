@@ -1,7 +1,9 @@
 """A receipt: what one call was, and what it changed."""
 
 import json
+import os
 import stat
+import time
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,12 +21,16 @@ canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_n
 """The same text for the same value, in every process."""
 
 
+def new_operation() -> str:
+    return os.urandom(12).hex()
+
+
 @dataclass(kw_only=True)
 class Receipt:
-    operation: str
     tool: str
-    state: State
-    started_at: float
+    operation: str = field(default_factory=new_operation)
+    started_at: float = field(default_factory=time.time)
+    state: State = "prepared"
     number: int = 0
     """Its place in the session, from 1. Receipts are numbered in the order that they close."""
     effect: str = ""
@@ -82,7 +88,7 @@ def _entry(values: list[Any] | None) -> Entry | None:
 def _describe(change: Change) -> dict[str, Any]:
     sides = {"before": change.before, "after": change.after}
     described = {name: entry and _describe_entry(entry) for name, entry in sides.items()}
-    return {"path": change.path, "kind": change.kind, **described}
+    return {**change.to_json(), **described}
 
 
 def _describe_entry(entry: Entry) -> dict[str, Any]:

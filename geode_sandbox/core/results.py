@@ -1,6 +1,6 @@
 """What a call and a turn give back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from geode_sandbox.core.files import Change
@@ -41,7 +41,10 @@ class RunResult:
     changed_tests: list[str]
     """The changed files that look like tests, which a passed check may owe its pass to."""
 
+    def cancelled(self) -> "RunResult":
+        return replace(self, status="user_cancelled", exit_code=130)
+
     def to_json(self) -> dict[str, Any]:
         fields = {name: value for name, value in vars(self).items() if name != "exit_code"}
-        changed = [{"path": change.path, "kind": change.kind} for change in self.changed]
+        changed = [change.to_json() for change in self.changed]
         return {**fields, "changed": changed, "usage": self.usage.model_dump()}

@@ -34,3 +34,29 @@ def cut(text: str, limit: int) -> str:
 def counted(number: int, noun: str) -> str:
     plural = "es" if noun.endswith(("s", "ch")) else "s"
     return f"{number} {noun}{'' if number == 1 else plural}"
+
+
+class ScreenFilter:
+    """For an interactive terminal, which needs its control codes to draw.
+
+    It drops those that reach past the screen: the strings that set the clipboard, the title or a
+    link, or that start a transfer, and the requests that move or report the window.
+    """
+
+    _DROPPED = re.compile(
+        rb"(?:\x1b[\]PX^_k]|\xc2[\x90\x98\x9d-\x9f])[^\x07\x1b]*(?:\x07|\x1b\\)?"
+        rb"|\x1b\[[0-?]*[ti]|\xc2[\x80-\x9f]|\x1b(?![ -~])"
+    )
+    _UNFINISHED = re.compile(rb"(?:\x1b(?:\[[0-?]*|[\]PX^_k][^\x07\x1b]*\x1b?)?|\xc2)\Z")
+    _MAX_HELD = 4096
+
+    def __init__(self) -> None:
+        self._held = b""
+
+    def feed(self, data: bytes) -> bytes:
+        data = self._held + data
+        held = self._UNFINISHED.search(data)
+        data, self._held = (data[: held.start()], held[0]) if held else (data, b"")
+        self._held = self._held if len(self._held) < self._MAX_HELD else b""
+        # CAN ends any sequence, so what is on either side of a dropped one cannot join up.
+        return self._DROPPED.sub(b"\x18", data)

@@ -8,7 +8,12 @@ from .places import PROGRAMS, WORKSPACE, parent
 
 _SANDBOX_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_GIT_IDENTITY = "[user]\n\tname = geode-sandbox\n\temail = agent@geode-sandbox.invalid\n"
+_GIT_CONFIG = """[user]
+\tname = geode-sandbox
+\temail = agent@geode-sandbox.invalid
+[init]
+\tdefaultBranch = main
+"""
 
 
 class Account(NamedTuple):
@@ -65,7 +70,7 @@ def settle_in(account: Account, own_workspace: bool) -> list[str]:
     if all(row[2] != str(gid) for row in _table("/etc/group", 4)):
         made += _append("/etc/group", f"{name}:x:{gid}:\n")
     if not os.path.lexists(identity := os.path.join(home, ".gitconfig")):
-        made += _append(identity, _GIT_IDENTITY)
+        made += _append(identity, _GIT_CONFIG)
         os.chown(identity, uid, gid)
     for folder, folders, files in os.walk(WORKSPACE) if own_workspace else ():
         for each in (".", *folders, *files):

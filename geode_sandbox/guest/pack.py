@@ -78,10 +78,6 @@ class Unpacker:
         self._rest = b""
         self._file: Record | None = None
 
-    @property
-    def whole(self) -> bool:
-        return not self._rest and self._file is None
-
     def feed(self, data: bytes) -> list[tuple[Record, bytes]]:
         data, offset = self._rest + data, 0
         pieces = []

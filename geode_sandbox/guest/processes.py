@@ -20,6 +20,7 @@ from .account import Account
 _RLIMIT_LOCKS = 10
 _TAG_LINE = b"Max file locks"
 _GRACE_SECONDS = 1
+_EXITING = 0x4
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 
 
@@ -174,7 +175,9 @@ def _tag_of(pid: int) -> int | None:
 
 
 def _is_alive(pid: int) -> bool:
-    return _read(pid, "stat").rpartition(b") ")[2][:1] not in (b"", b"Z", b"X")
+    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    # A process whose first thread has ended looks dead, but has other threads.
+    return bool(fields) and (not int(fields[6]) & _EXITING or int(fields[17]) > 1)
 
 
 def _command_line(pid: int) -> str:

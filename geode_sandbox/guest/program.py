@@ -91,6 +91,10 @@ def _execute(request: wire.Fields, environment: dict[str, str]) -> None:
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     try:
         os.chdir(WORKSPACE)
+        searched = request.get("searches", ".")
+        if os.path.exists(searched) and not (os.path.isfile(searched) or os.path.isdir(searched)):
+            os.write(2, os.fsencode(f"{searched} is not a regular file or a folder.\n"))
+            os._exit(2)
         os.execvpe(argv[0], argv, {**environment, **request.get("env", {})})
     except OSError as error:
         os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))

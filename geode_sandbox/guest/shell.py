@@ -35,16 +35,18 @@ __geode_save() {{
 }} 2>/dev/null
 readonly -f __geode_save
 readonly __g='{{
-  \builtin ulimit -Sx $__t; \builtin trap __geode_save EXIT
-  {{ \builtin source {_COMMAND}; }} </dev/null >|{_OUTPUT} 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
-  __t=$?; POSIXLY_CORRECT=1
-  \trap - DEBUG ERR RETURN EXIT; \set +aefkmuvxCET +o pipefail; \unset -f builtin
-  \builtin echo "$__t" >&9
+  \builtin ulimit -Sx $__t; \builtin trap __geode_save EXIT; \exec >|{_OUTPUT} 2>&1
+  {{ \builtin source {_COMMAND}; }} </dev/null 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
+  {{ __t=$?; POSIXLY_CORRECT=1; \trap - DEBUG ERR RETURN EXIT
+     \set +aefkmuvxCET +o pipefail; \unset -f builtin exec; }} &>/dev/null
+  \exec &>/dev/null; \builtin echo "$__t" >&9 || \exit "$__t"
   \trap - 1 2 3 4 5 6 7 8 10 11 12 13 14 15 17 18 20 21 22 28
   for __t in /proc/self/fd/??*; do __t=${{__t##*/}}; [[ $__t == *\* ]] || \exec {{__t}}>&-; done
   __geode_save
 }}'
 shopt -s expand_aliases
+"""
+_RETURN = rb"""__t=$OLDPWD; \builtin cd -- "$PWD" || \builtin cd -P .; OLDPWD=$__t
 """
 _OWN_VARIABLE = re.compile(
     rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[gt]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS|HISTCMD"
@@ -59,7 +61,8 @@ class _Bash:
     def __init__(self, processes: Processes, state: bytes) -> None:
         options = re.search(rb'^declare -\S+ BASHOPTS="(.*)"', state, re.MULTILINE)
         enable = b"shopt -s %s\n" % options[1].replace(b":", b" ") if options else b""
-        _write(_STARTUP, _DRIVER.encode() + enable + _OWN_VARIABLE.sub(b"", state))
+        restore = _OWN_VARIABLE.sub(b"", state) + _RETURN if state else b""
+        _write(_STARTUP, _DRIVER.encode() + enable + restore)
         environment = {} if state else processes.environment
 
         def become_bash() -> None:
@@ -78,7 +81,7 @@ class _Bash:
             for descriptor in (lines, codes, null):
                 os.close(descriptor)
         os.set_blocking(self.codes, False)
-        self.send(f'. {_STARTUP}; OLDPWD=$OLDPWD builtin cd -- "$PWD"\n')
+        self.send(f". {_STARTUP}\n")
 
     def send(self, text: str) -> None:
         with suppress(BrokenPipeError):  # It has just died, which the caller will see.

@@ -71,7 +71,7 @@ class Workload:
         alone = not self._processes.running()
         fields = await self.perform(stream)
         listing = self._watcher.look(request.get("thorough", False))
-        if git_head.FOLDER.encode() in listing:
+        if git_head.FOLDER.encode() in listing or request.get("everything"):
             fields["head"] = git_head.read()
         return {**fields, "alone": alone}, listing
 

@@ -16,7 +16,7 @@ from typing import IO, NamedTuple
 
 from geode_sandbox.core.files import MAX_STORED_FILE
 from geode_sandbox.store.database import damaged, explained
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 _MAX_ROW = 256 * 1024
 _MAX_WAITING_BYTES = 16 * 2**20
@@ -31,7 +31,7 @@ class Kept(NamedTuple):
 
 
 class Blobs:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: StateFolder) -> None:
         self.database = state.receipts
         self.folder = state.subfolder("blobs")
 
@@ -62,6 +62,12 @@ class Blobs:
         rows = self.database.query("SELECT digests FROM holds WHERE session = ?", session)
         return {digest for (digests,) in rows for digest in _split(digests)}
 
+    def share(self, holder: int, other: int) -> None:
+        """Have another session hold all that one does."""
+        self.database.query(
+            "INSERT INTO holds SELECT ?, 0, digests FROM holds WHERE session = ?", other, holder
+        )
+
     def everything(self) -> set[bytes]:
         rows = self.database.query("SELECT digest FROM blobs")
         files = (path.name for path in self.folder.iterdir() if not path.suffix)
@@ -90,7 +96,8 @@ class Deposit:
 
     def __init__(self, blobs: Blobs, session: int, room: int | None) -> None:
         """Files past `room` get only a hash. None is for the base, which has its own limit."""
-        self.room = room
+        self.charged = 0
+        self._room = room
         self._blobs, self._session = blobs, session
         self._rows: dict[bytes, bytes] = {}
         self._files: dict[bytes, Path] = {}
@@ -113,7 +120,7 @@ class Deposit:
     def write(self, data: bytes, expected_size: int) -> None:
         self._hash.update(data)
         self._size += len(data)
-        limit = MAX_STORED_FILE if self.room is None else min(MAX_STORED_FILE, self.room)
+        limit = MAX_STORED_FILE if self._room is None else min(MAX_STORED_FILE, self._room)
         self._storing &= max(self._size, expected_size) <= limit
         if not self._storing:
             return
@@ -137,8 +144,8 @@ class Deposit:
             else:
                 self._rows[digest] = b"".join(self._pieces)
             self._waiting += self._size
-            if self.room is not None:
-                self.room -= self._size
+            if self._room is not None:
+                self._room -= self._size
         self._start_file()
         return kept
 
@@ -165,8 +172,9 @@ class Deposit:
         if self._files:
             _sync(self._blobs.folder)
         connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?)", self._rows.items())
-        charged = 0 if self.room is None else self._waiting
+        charged = 0 if self._room is None else self._waiting
         held = b"".join([*self._rows, *self._files])
+        self.charged += charged
         connection.execute("INSERT INTO holds VALUES (?, ?, ?)", (self._session, charged, held))
         self.discard()
 

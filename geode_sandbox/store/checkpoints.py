@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from geode_sandbox.store.database import damaged
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 
 class Checkpoints:
-    def __init__(self, state: State, session: str) -> None:
+    def __init__(self, state: StateFolder, session: str) -> None:
         self._state, self._session = state, session
 
     def save(self, loop_state: Any, kept: int, messages: Sequence[Any]) -> None:

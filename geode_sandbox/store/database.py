@@ -21,7 +21,7 @@ class Database:
         self._lock = threading.RLock()
         with explained(path):
             if not path.exists():
-                # Not otherwise: closing any descriptor of the file drops this process's locks on it.
+                # Only then: closing a descriptor of the file drops this process's locks on it.
                 os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
             self._connection = sqlite3.connect(
                 path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False

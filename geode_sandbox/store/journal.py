@@ -11,7 +11,7 @@ from geode_sandbox.core.receipts import canonical_json
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.text import cut
 from geode_sandbox.store.database import Database
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 Book = Literal["timeline", "evidence"]
 
@@ -22,7 +22,7 @@ _MAX_SUMMARY = 500
 
 class Journal:
     def __init__(
-        self, state: State, session: str, redactor: Redactor, warn: Callable[[str], None]
+        self, state: StateFolder, session: str, redactor: Redactor, warn: Callable[[str], None]
     ) -> None:
         self._state, self._session, self._redactor, self._warn = state, session, redactor, warn
         self._failing = False
@@ -53,7 +53,7 @@ class Journal:
             self._failing = True
 
 
-def read_journal(state: State, book: Book, session: str) -> list[dict[str, Any]]:
+def read_journal(state: StateFolder, book: Book, session: str) -> list[dict[str, Any]]:
     rows = _book(state, book).query(
         "SELECT at, kind, body FROM rows WHERE session = ? ORDER BY rowid", session
     )
@@ -63,17 +63,17 @@ def read_journal(state: State, book: Book, session: str) -> list[dict[str, Any]]
     ]
 
 
-def remove_journals(state: State, session: str) -> None:
+def remove_journals(state: StateFolder, session: str) -> None:
     for database in (state.timeline, state.evidence):
         database.query("DELETE FROM rows WHERE session = ?", session)
 
 
-def expire_journals(state: State) -> None:
+def expire_journals(state: StateFolder) -> None:
     for database in (state.timeline, state.evidence):
         database.query("DELETE FROM rows WHERE at < ?", time.time() - KEPT_SECONDS)
 
 
-def _book(state: State, book: Book) -> Database:
+def _book(state: StateFolder, book: Book) -> Database:
     return state.timeline if book == "timeline" else state.evidence
 
 

@@ -5,15 +5,15 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import Change
-from geode_sandbox.core.receipts import Receipt, canonical_json
-from geode_sandbox.store.blobs import Deposit
+from geode_sandbox.core.receipts import Receipt, State, canonical_json
+from geode_sandbox.store.blobs import Blobs, Deposit
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.sessions import SessionRecord
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 FORMAT = 1
 NO_HASH = "0" * 64
@@ -31,7 +31,7 @@ class Link(NamedTuple):
 
 
 class ReceiptLog:
-    def __init__(self, state: State, session: SessionRecord) -> None:
+    def __init__(self, state: StateFolder, session: SessionRecord) -> None:
         self._state, self._database, self._session = state, state.receipts, session
         self._rows: dict[str, int] = {}
         last = self._database.query(
@@ -40,7 +40,7 @@ class ReceiptLog:
             session.key,
         )
         self.count: int = last[0][0] if last else 0
-        self._head: str = last[0][1] if last else NO_HASH
+        self.head: str = last[0][1] if last else NO_HASH
 
     @cached_property
     def sign(self) -> Callable[[bytes], bytes]:
@@ -48,32 +48,52 @@ class ReceiptLog:
 
         return signing_key(self._state.folder).sign
 
-    def open(self, receipt: Receipt) -> None:
-        """Store a receipt that is `prepared` or `dispatched`, or move it from one to the other."""
-        values = self._session.key, receipt.state, canonical_json(receipt.to_record())
+    @cached_property
+    def blobs(self) -> Blobs:
+        return Blobs(self._state)
+
+    @cached_property
+    def unsettled(self) -> dict[int, Receipt]:
+        """The uncertain receipts, by number."""
+        rows = self._pages("state, body", 0, "state = 'uncertain'")
+        return {receipt.number: receipt for receipt in (self._decoded(*row) for row in rows)}
+
+    def deposit(self, room: int | None) -> Deposit:
+        return Deposit(self.blobs, self._session.key, room)
+
+    def is_open(self, receipt: Receipt) -> bool:
+        return receipt.operation in self._rows
+
+    def open(self, receipt: Receipt, state: Literal["prepared", "dispatched"]) -> None:
+        """Here and in `close`, the receipt takes its new state only once that is on the disk."""
+        values = self._session.key, state, canonical_json(receipt.to_record())
         self._rows[receipt.operation] = self._database.query(
             "REPLACE INTO receipts (rowid, session, state, changes, body) VALUES (?, ?, ?, 0, ?) "
             "RETURNING rowid",
             self._rows.get(receipt.operation),
             *values,
         )[0][0]
+        receipt.state = state
 
-    def close(self, receipt: Receipt, deposit: Deposit | None = None, settles: int = 0) -> None:
+    def close(
+        self, receipt: Receipt, state: State, deposit: Deposit | None = None, settles: int = 0
+    ) -> None:
         """Number, sign and store a receipt, in one transaction with the content that it names."""
         receipt.ended_at = time.time()
         if deposit:
             deposit.sync()
         with self._database.transaction() as connection:
             number = self.count + 1
-            chain = {"format": FORMAT, "session": self._session.id, "previous": self._head}
-            body = canonical_json({**receipt.to_record(), **chain, "number": number})
+            chain = {"format": FORMAT, "session": self._session.id, "previous": self.head}
+            record = {**receipt.to_record(), **chain, "number": number, "state": state}
+            body = canonical_json(record)
             digest = hashlib.sha256(body.encode()).hexdigest()
             signed = digest, self.sign(digest.encode()).hex(), body
             place = self._rows.get(receipt.operation), self._session.key, number
             connection.execute(
                 "REPLACE INTO receipts (rowid, session, number, state, changes, hash, signature, "
                 "body) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                (*place, receipt.state, len(receipt.changes), *signed),
+                (*place, state, len(receipt.changes), *signed),
             )
             if settles:
                 connection.execute(
@@ -83,9 +103,12 @@ class ReceiptLog:
             if deposit:
                 deposit.insert(connection)
             connection.commit()
-            receipt.number = self.count = number
-            self._head = digest
+            receipt.number, receipt.state, self.count, self.head = number, state, number, digest
         self._rows.pop(receipt.operation, None)
+        if state == "uncertain":
+            self.unsettled[number] = receipt
+        elif settles:
+            self.unsettled.pop(settles, None)
 
     def unfinished(self) -> list[Receipt]:
         """They have the numbers that they will get if they close in order."""
@@ -102,9 +125,6 @@ class ReceiptLog:
 
     def closed(self, after: int = 0) -> Iterator[Receipt]:
         return (self._decoded(*row) for row in self._pages("state, body", after))
-
-    def uncertain(self) -> list[Receipt]:
-        return [self._decoded(*row) for row in self._pages("state, body", 0, "state = 'uncertain'")]
 
     def with_changes(self, after: int = 0) -> Iterator[Receipt]:
         return (self._decoded(*row) for row in self._pages("state, body", after, "changes"))

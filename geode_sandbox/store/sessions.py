@@ -12,7 +12,7 @@ from typing import Any
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.store.database import damaged, explained
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 _VALID_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
@@ -33,17 +33,18 @@ class SessionRecord:
     policy: dict[str, Any] = field(default_factory=dict)
     image: str = ""
     """The id of the image that the container was made from."""
+    user: str = ""
     environment: dict[str, str] = field(default_factory=dict)
     container: str = ""
     epoch: int = 0
     """When the guest first started, by the container's clock. Zero until the base is stored."""
-    applied: dict[str, str] = field(default_factory=dict)
+    applied: dict[str, Any] = field(default_factory=dict)
     """For each path that `apply` has taken, the state that it took."""
     forked_from: str | None = None
 
 
 class Sessions:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: StateFolder) -> None:
         self._state, self._database = state, state.receipts
 
     def add(self, record: SessionRecord) -> None:
@@ -61,11 +62,13 @@ class Sessions:
             ) from error
         record.key = added.lastrowid or 0
 
-    def update(self, record: SessionRecord, base: Any = None, **changes: Any) -> None:
+    def update(
+        self, record: SessionRecord, base: Any = None, used: bool = True, **changes: Any
+    ) -> None:
         """Write these fields alone, since `apply` may write others from another process."""
         with self._database.transaction() as connection:
             for row in connection.execute(f"{_SELECT} WHERE key = ?", (record.key,)).fetchall():
-                record.used_at = time.time()
+                record.used_at = time.time() if used else row[2]
                 fields = _encoded({**vars(self._decoded(row)), **changes})
                 connection.execute(
                     "UPDATE sessions SET used_at = ?, record = ? WHERE key = ?",
@@ -86,6 +89,10 @@ class Sessions:
     def all(self) -> list[SessionRecord]:
         """The latest first."""
         return [self._decoded(row) for row in self._database.query(f"{_SELECT} ORDER BY key DESC")]
+
+    def receipt_counts(self) -> dict[int, int]:
+        last = "SELECT max(number) FROM receipts WHERE session = key"
+        return dict(self._database.query(f"SELECT key, coalesce(({last}), 0) FROM sessions"))
 
     def find(self, name: str | None) -> SessionRecord:
         """By its id or a unique prefix of it. With no name, the latest."""
@@ -140,7 +147,7 @@ class SessionBusy(UsageError):
 class SessionLock:
     """Held while a session is open. The kernel releases it when its process dies."""
 
-    def __init__(self, state: State, session: str, patience: float = 0.2) -> None:
+    def __init__(self, state: StateFolder, session: str, patience: float = 0.2) -> None:
         """It waits a moment, since `ls` tries the lock to see whether a session is open."""
         self._path = state.subfolder("locks") / session
         deadline = time.monotonic() + patience

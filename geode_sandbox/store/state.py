@@ -39,13 +39,15 @@ _CHECKPOINTS = [
 ]
 _JOURNAL = [
     """
-    CREATE TABLE rows (session TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL);
+    CREATE TABLE rows (
+        session TEXT NOT NULL, at REAL NOT NULL, kind TEXT NOT NULL, body TEXT NOT NULL
+    );
     CREATE INDEX rows_by_session ON rows (session)
     """
 ]
 
 
-class State:
+class StateFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with explained(folder):
@@ -78,13 +80,13 @@ class State:
         return self.folder / name
 
 
-_open: weakref.WeakValueDictionary[tuple[int, Path], State] = weakref.WeakValueDictionary()
+_open: weakref.WeakValueDictionary[tuple[int, Path], StateFolder] = weakref.WeakValueDictionary()
 
 
-def open_state() -> State:
+def open_state() -> StateFolder:
     """The sessions of one process share one connection to each file."""
     key = os.getpid(), state_folder().resolve()
     state = _open.get(key)
     if state is None or not state.receipts.path.exists():
-        state = _open[key] = State(key[1])
+        state = _open[key] = StateFolder(key[1])
     return state

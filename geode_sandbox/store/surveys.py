@@ -4,7 +4,7 @@ import json
 import zlib
 from typing import NamedTuple
 
-from geode_sandbox.store.state import State
+from geode_sandbox.store.state import StateFolder
 
 
 class Survey(NamedTuple):
@@ -12,17 +12,17 @@ class Survey(NamedTuple):
     listing: bytes
 
 
-def load_survey(state: State, key: str) -> Survey | None:
+def load_survey(state: StateFolder, key: str) -> Survey | None:
     rows = state.receipts.query("SELECT scope, listing FROM surveys WHERE key = ?", key)
     return Survey(json.loads(rows[0][0]), zlib.decompress(rows[0][1])) if rows else None
 
 
-def save_survey(state: State, key: str, survey: Survey) -> None:
+def save_survey(state: StateFolder, key: str, survey: Survey) -> None:
     values = key, json.dumps(survey.scope), zlib.compress(survey.listing, 1)
     state.receipts.query("INSERT OR IGNORE INTO surveys VALUES (?, ?, ?)", *values)
 
 
-def remove_unused_surveys(state: State) -> None:
+def remove_unused_surveys(state: StateFolder) -> None:
     state.receipts.query(
         "DELETE FROM surveys WHERE NOT EXISTS (SELECT 1 FROM sessions "
         "WHERE surveys.key LIKE json_extract(record, '$.image') || '%')"

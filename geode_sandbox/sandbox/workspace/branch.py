@@ -14,7 +14,7 @@ from pygit2.enums import FileMode
 from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.sandbox.workspace.patch import git_mode
-from geode_sandbox.sandbox.workspace.paths import parents, relative
+from geode_sandbox.sandbox.workspace.paths import find_work_tree, is_work_tree, parents, relative
 from geode_sandbox.sandbox.workspace.refusals import (
     CopyContent,
     copy_verified,
@@ -25,8 +25,6 @@ from geode_sandbox.sandbox.workspace.refusals import (
 )
 from geode_sandbox.sandbox.workspace.repository import (
     UnusableRepo,
-    find_work_tree,
-    is_work_tree,
     open_repo,
 )
 from geode_sandbox.sandbox.workspace.transaction import set_owner

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import stat
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -79,3 +80,19 @@ def git_config_files() -> list[Path]:
 
 def temporary_name() -> str:
     return f".geode-{secrets.token_hex(8)}"
+
+
+def find_work_tree(start: Path) -> Path | None:
+    """The nearest folder, at or above `start`, that has a `.git`."""
+    start = start.resolve()
+    for folder in (start, *start.parents):
+        # Anyone can plant a `.git` in a shared folder such as /tmp.
+        if folder != start and mode_at(folder) & stat.S_ISVTX:
+            return None
+        if is_work_tree(folder):
+            return folder
+    return None
+
+
+def is_work_tree(folder: Path) -> bool:
+    return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git/HEAD")

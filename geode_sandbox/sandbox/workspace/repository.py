@@ -31,22 +31,6 @@ class Repo(NamedTuple):
     """Opened bare, so that `core.worktree` has no effect."""
 
 
-def find_work_tree(start: Path) -> Path | None:
-    """The nearest folder, at or above `start`, that has a `.git`."""
-    start = start.resolve()
-    for folder in (start, *start.parents):
-        # Anyone can plant a `.git` in a shared folder such as /tmp.
-        if folder != start and mode_at(folder) & stat.S_ISVTX:
-            return None
-        if is_work_tree(folder):
-            return folder
-    return None
-
-
-def is_work_tree(folder: Path) -> bool:
-    return os.path.isfile(folder / ".git") or os.path.isfile(folder / ".git/HEAD")
-
-
 def open_repo(work_tree: Path) -> Repo:
     """The repo of a resolved work tree, if its git data really belongs to that folder."""
     flags = RepositoryOpenFlag.NO_SEARCH | RepositoryOpenFlag.NO_DOTGIT | RepositoryOpenFlag.BARE

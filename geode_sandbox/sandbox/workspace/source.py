@@ -8,37 +8,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.files import Item
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.workspace.git_folder import FOLDERS, git_files
 from geode_sandbox.sandbox.workspace.git_index import GITLINK, IndexEntry, parse_index
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
-from geode_sandbox.sandbox.workspace.paths import parents
+from geode_sandbox.sandbox.workspace.paths import find_work_tree, is_work_tree, parents
 from geode_sandbox.sandbox.workspace.patterns import Patterns
 from geode_sandbox.sandbox.workspace.repository import (
     Repo,
     UnusableRepo,
-    find_work_tree,
     global_excludes,
-    is_work_tree,
     open_repo,
     read_text,
 )
 
-__all__ = ["MAX_BYTES", "MAX_FILES", "Item", "Source", "find_work_tree", "read_source"]
-
 MAX_FILES = 500_000
 MAX_BYTES = 10 * 2**30
-
-
-class Item(NamedTuple):
-    path: str
-    """Relative to the root. Bytes that are not UTF-8 are kept as surrogates."""
-    mode: int
-    """The whole of `st_mode`: a folder, a regular file or a symlink."""
-    size: int
-    mtime_ns: int
-    content: str | bytes
-    """The path of a host file to stream, or else the content itself, or a symlink's target."""
 
 
 @dataclass

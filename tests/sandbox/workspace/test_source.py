@@ -13,7 +13,8 @@ import pytest
 from geode_sandbox.core.errors import StorageError, UsageError
 from geode_sandbox.sandbox.workspace import history, source
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
-from geode_sandbox.sandbox.workspace.source import find_work_tree, read_source
+from geode_sandbox.sandbox.workspace.paths import find_work_tree
+from geode_sandbox.sandbox.workspace.source import read_source
 from tests.sandbox.workspace.trees import (
     Link,
     Program,

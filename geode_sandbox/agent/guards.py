@@ -1,0 +1,67 @@
+"""Noticing that the model is going round in circles."""
+
+import hashlib
+from collections.abc import Sequence
+
+from pydantic import BaseModel
+
+from geode_sandbox.agent.endings import Ending
+from geode_sandbox.core.messages import ToolCall
+from geode_sandbox.core.receipts import canonical_json
+from geode_sandbox.core.results import CallResult
+
+_FAILED_ROUNDS = 3
+_REPEATS = 5
+_POLLING_SECONDS = 5
+
+
+class Streak(BaseModel):
+    value: str = ""
+    length: int = 0
+
+    def add(self, *value: object) -> int:
+        digest = hashlib.sha256(canonical_json(value).encode()).hexdigest()
+        self.value, self.length = digest, self.length + 1 if digest == self.value else 1
+        return self.length
+
+
+class Guards(BaseModel):
+    failed_rounds: int = 0
+    same_failure: Streak = Streak()
+    same_call: Streak = Streak()
+    same_success: Streak = Streak()
+
+    def observe(
+        self, calls: Sequence[ToolCall], results: Sequence[CallResult], seconds: float
+    ) -> str | None:
+        """Gives a warning for the model, or raises `Ending`."""
+        asked = sorted({canonical_json([call.name, call.arguments]) for call in calls})
+        # A call that changes different content each time is making progress, whatever it prints.
+        got = sorted({canonical_json([r.status, r.output, _changes(r)]) for r in results})
+        repeats = self.same_call.add(asked)
+        if all(result.status != "ok" for result in results):
+            self.failed_rounds, self.same_success = self.failed_rounds + 1, Streak()
+            if self.same_failure.add(asked, got) >= _FAILED_ROUNDS:
+                error = f"The model repeated the same failing call {_FAILED_ROUNDS} times."
+                raise Ending("convergence_detected", error)
+        else:
+            self.failed_rounds, self.same_failure = 0, Streak()
+            if seconds > _POLLING_SECONDS:
+                self.same_call, self.same_success = Streak(), Streak()
+                return None
+            if self.same_success.add(asked, got) >= _REPEATS:
+                error = f"The model made the same call {_REPEATS} times, with the same result."
+                raise Ending("repeated_success_no_progress", error)
+        if self.failed_rounds >= _FAILED_ROUNDS:
+            return (
+                f"Every call has failed for {self.failed_rounds} rounds. "
+                "Change your approach, or report what is in the way."
+            )
+        if repeats >= _REPEATS:
+            return f"You have made the same call {repeats} times in a row. Is it getting anywhere?"
+        return None
+
+
+def _changes(result: CallResult) -> list[object]:
+    changes = result.receipt.changes if result.receipt else []
+    return [(path, after and (after.digest or after.size)) for path, _, after in changes]

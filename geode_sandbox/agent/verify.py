@@ -1,0 +1,59 @@
+"""The mechanical checks that a candidate answer must pass."""
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from geode_sandbox.core.files import Change
+from geode_sandbox.models.base import Reply
+from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.gates import Call
+from geode_sandbox.tools.plan import OPERATOR_TOOLS
+
+_TEST_FILE = re.compile(
+    r"/(?:tests?|specs?|__tests__|testdata)/|/(?:test_[^/]*|conftest\.py|pytest\.ini|tests?\.\w+)$"
+    r"|[._](?:test|spec)\.\w+$|Tests?\.\w+$"
+)
+
+
+class Verdict(NamedTuple):
+    verified: bool | None
+    """None where nothing checked the answer."""
+    problem: str = ""
+    feedback: str = ""
+    """For the model. Empty where a revision could not help."""
+
+
+async def verify(reply: Reply, executor: Executor, check: str | None, timeout: float) -> Verdict:
+    if not reply.message.text.strip():
+        return Verdict(False, "The answer is empty.", "Your answer was empty. Give one.")
+    if reply.stop == "length":
+        feedback = "Your answer was cut off at the output limit. Give a shorter one."
+        return Verdict(False, "The answer was cut off at the output limit.", feedback)
+    verdict = await _run_check(executor, check, timeout) if check else Verdict(None)
+    if unsettled := list(executor.recorder.log.unsettled):
+        return Verdict(
+            False,
+            f"The outcome of receipt {unsettled[0]} is uncertain. Look at what it changed, then "
+            "say whether it took effect with `geode-sandbox settle`.",
+        )
+    return verdict
+
+
+def changed_tests(changes: Iterable[Change]) -> list[str]:
+    return [change.path for change in changes if _TEST_FILE.search(change.path)]
+
+
+async def _run_check(executor: Executor, check: str, timeout: float) -> Verdict:
+    call = Call("check", {"command": check, "timeout": timeout}, OPERATOR_TOOLS)
+    result = await executor.run(call)
+    await executor.raise_if_broken([result])
+    if result.status == "ok":
+        return Verdict(True)
+    how = f"exited with code {result.exit_code}" if result.exit_code else f"ended: {result.status}"
+    return Verdict(
+        False,
+        f"The check {how}.",
+        f"The check `{check}` {how}, so the task is not done. Your changes so far are still in "
+        f"place: do not repeat them. Find the cause and fix it. It printed:\n{result.output}",
+    )

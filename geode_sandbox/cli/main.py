@@ -1,0 +1,76 @@
+"""The `geode-sandbox` command. Each command imports what it needs only when it runs."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from geode_sandbox.cli import audit, changes, recovery, running, sessions
+from geode_sandbox.cli.printing import complain, print_json
+from geode_sandbox.core.errors import GeodeError
+
+app = typer.Typer(
+    help="Run an AI agent on untrusted work, in a container, with a receipt for every change.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(running.run)
+app.command("exec", context_settings={"allow_interspersed_args": False})(running.execute)
+app.command()(running.resume)
+app.command("ls")(sessions.list_sessions)
+app.command()(sessions.log)
+app.command()(changes.diff)
+app.command()(changes.apply)
+app.command("cp")(changes.copy)
+app.command()(recovery.undo)
+app.command()(recovery.fork)
+app.command()(recovery.settle)
+app.command()(recovery.shell)
+app.command("rm")(sessions.remove)
+app.command("gc")(sessions.collect)
+app.add_typer(audit.app, name="audit")
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"geode-sandbox {version('geode-sandbox')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        try:
+            app()
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Whoever was reading has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except GeodeError as error:
+        _fail(str(error), error.exit_code)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _fail(f"{where}{error.strerror or error}. Check the path, and the disk's free space.", 4)
+
+
+def _fail(message: str, exit_code: int) -> None:
+    complain(f"Error: {message}")
+    own = sys.argv[: sys.argv.index("--")] if "--" in sys.argv else sys.argv
+    if "--json" in own:
+        print_json({"status": "error", "error": message})
+    sys.exit(exit_code)

@@ -1,0 +1,100 @@
+"""undo, fork, settle and shell."""
+
+from typing import Annotated
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import change_lines, print_json, say
+from geode_sandbox.core.errors import EngineError, UsageError
+
+
+def undo(
+    session: o.SessionName = None,
+    to: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Just after receipt N; 0 is the start."),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Put the workspace's files back: by default, to before the last change."""
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.core.results import CallResult
+    from geode_sandbox.supervisor.session import Session
+
+    async def run() -> tuple[str, CallResult]:
+        async with Session.resume(session, keep=True, on_event=progress) as opened:
+            return opened.id, await opened.undo(to)
+
+    with Progress(calls=False) as progress:
+        name, result = drive(run())
+    receipt = result.receipt
+    if receipt is None:
+        raise EngineError(result.output)
+    if json:
+        fields = {"status": result.status, "to": receipt.arguments["to"], "notes": result.notes}
+        print_json({"session": name, **fields, "receipt": receipt.to_json()})
+    else:
+        target = receipt.arguments["to"]
+        moment = f"just after receipt {target}" if target else "the start"
+        lines = [f"  {text}" for text, _ in change_lines(receipt.changes, 20)]
+        lines += result.output.splitlines()
+        lines += [note for note in result.notes if note.startswith(("Left alone", "Not restored"))]
+        say("\n".join([f"Undone to {moment}, as receipt {receipt.number}.", *lines]))
+    raise typer.Exit(0 if result.status == "ok" else 1)
+
+
+def fork(
+    session: o.SessionName = None,
+    at: Annotated[
+        int | None,
+        typer.Option("--at", "--to", metavar="N", help="With the workspace as after receipt N."),
+    ] = None,
+    id: o.ChosenId = None,
+    json: o.Json = False,
+) -> None:
+    """Start a new session from a copy of this one's conversation and files."""
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.supervisor.session import Session
+
+    async def run() -> tuple[str, str]:
+        async with (
+            Session.resume(session, keep=True, on_event=progress) as parent,
+            parent.fork(at, id=id, keep=True) as child,
+        ):
+            return parent.id, child.id
+
+    with Progress(calls=False) as progress:
+        parent, child = drive(run())
+    if json:
+        print_json({"session": child, "forked_from": parent})
+    else:
+        say(f'Forked {parent} as {child}.\n  geode-sandbox resume {child} "PROMPT"  # go on there')
+
+
+def settle(
+    session: Annotated[str, typer.Argument(metavar="ID")],
+    number: Annotated[int, typer.Argument(metavar="N")],
+    applied: Annotated[bool, typer.Option("--applied", help="The call took effect.")] = False,
+    not_applied: Annotated[bool, typer.Option("--not-applied", help="It did not.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Say whether the call of an uncertain receipt took effect. It runs nothing."""
+    from geode_sandbox.supervisor import housekeeping
+
+    if applied == not_applied:
+        raise UsageError("Give one of --applied and --not-applied.")
+    name, receipt = housekeeping.settle(session, number, applied)
+    if json:
+        print_json({"session": name, "receipt": receipt.to_json()})
+    else:
+        say(f"Receipt {number} is reconciled. Your word is on record as receipt {receipt.number}.")
+
+
+def shell(session: o.SessionName = None) -> None:
+    """Open a terminal in a session's container. What you change there gets a receipt."""
+    from geode_sandbox.cli.programs import run_terminal
+
+    run_terminal(session)

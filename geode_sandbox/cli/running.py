@@ -1,0 +1,127 @@
+"""run, resume and exec."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.core.errors import UsageError
+
+if TYPE_CHECKING:
+    pass
+
+
+def run(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="What to do. - reads it from stdin.")],
+    repo: o.Repo = None,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    check: o.Check = None,
+    check_timeout: o.CheckTimeout = None,
+    judge: o.Judge = None,
+    budget: o.Budget = None,
+    max_turns: o.MaxTurns = None,
+    image: o.Image = None,
+    policy: o.PolicyName = None,
+    env: o.Variables = None,
+    memory: o.Memory = None,
+    cpus: o.Cpus = None,
+    id: o.ChosenId = None,
+    rm: o.Remove = False,
+    backend: o.Backend = None,
+    json: o.Json = False,
+) -> None:
+    """Have an agent carry out a task, on a copy of your repo."""
+    from geode_sandbox.cli.turns import run_turn
+    from geode_sandbox.supervisor.options import default_model
+    from geode_sandbox.supervisor.session import Session
+
+    task = _read_task(task)
+    model, base_url = default_model(model, base_url)
+    limits = {"check_timeout": check_timeout, "budget": budget, "max_turns": max_turns}
+    agent = {"task": task, "model": model, "base_url": base_url, "check": check, "judge": judge}
+    box = {"image": image, "policy": policy, "memory": memory, "cpus": cpus, "backend": backend}
+    session = {"repo": o.repo_folder(repo), "env": o.variables(env), "id": id, "keep": not rm}
+    run_turn(Session.open, {**agent, **limits, **box, **session}, task, json)
+
+
+def resume(
+    session: o.SessionName = None,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="[PROMPT]", help="What to do next.")
+    ] = None,
+    rebuild: Annotated[
+        bool, typer.Option("--rebuild", help="If the container is gone, rebuild the workspace.")
+    ] = False,
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    check: o.Check = None,
+    check_timeout: o.CheckTimeout = None,
+    judge: o.Judge = None,
+    budget: o.Budget = None,
+    max_turns: o.MaxTurns = None,
+    rm: o.Remove = False,
+    json: o.Json = False,
+) -> None:
+    """Go on after a crash, a stop or a finished turn. No call is run twice."""
+    from geode_sandbox.cli.turns import run_turn, wants_rebuild
+    from geode_sandbox.sandbox.sandbox import ContainerGone
+    from geode_sandbox.supervisor.session import Session
+
+    if session is not None and prompt is None and any(each.isspace() for each in session):
+        session, prompt = None, session
+    prompt = None if prompt is None else _read_task(prompt)
+    limits = {"check_timeout": check_timeout, "budget": budget, "max_turns": max_turns}
+    agent = {"model": model, "base_url": base_url, "check": check, "judge": judge}
+    chosen = {**agent, **limits, "id": session, "keep": False if rm else None}
+    try:
+        run_turn(Session.resume, {**chosen, "rebuild": rebuild}, prompt, json)
+    except ContainerGone as gone:
+        if json or not wants_rebuild(gone):
+            raise
+        run_turn(Session.resume, {**chosen, "rebuild": True}, prompt, json)
+
+
+def execute(
+    program: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARG]...")],
+    repo: o.Repo = None,
+    session: Annotated[
+        str | None, typer.Option(metavar="ID", help="Run it in this session, not in a new one.")
+    ] = None,
+    stdin: Annotated[bool, typer.Option("-i", "--stdin", help="Pass stdin on to it.")] = False,
+    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Then exit 124.")] = None,
+    image: o.Image = None,
+    policy: o.PolicyName = None,
+    env: o.Variables = None,
+    memory: o.Memory = None,
+    cpus: o.Cpus = None,
+    id: o.ChosenId = None,
+    rm: o.Remove = False,
+    backend: o.Backend = None,
+    json: o.Json = False,
+) -> None:
+    """Run one program through the gates, with no model. Its output and exit code are passed on."""
+    from geode_sandbox.cli.programs import run_program
+    from geode_sandbox.supervisor.session import Session
+
+    box: dict[str, Any] = {"image": image, "policy": policy, "memory": memory, "cpus": cpus}
+    box |= {"backend": backend, "id": id}
+    chosen: dict[str, Any] = {"env": o.variables(env), "keep": not rm}
+    if session is None:
+        chosen |= {**box, "repo": o.repo_folder(repo), "title": " ".join(program)}
+        return run_program(Session.open, chosen, program, stdin, timeout, json)
+    if fixed := [name for name, value in {**box, "repo": repo, "env": env}.items() if value]:
+        raise UsageError(f"A session keeps its own --{fixed[0]}. Leave out that or --session.")
+    return run_program(Session.resume, {**chosen, "id": session}, program, stdin, timeout, json)
+
+
+def _read_task(task: str) -> str:
+    from geode_sandbox.supervisor.options import MAX_TASK, checked_task
+
+    if task == "-":
+        try:
+            task = sys.stdin.buffer.read(4 * MAX_TASK + 4).decode("utf-8-sig").replace("\r\n", "\n")
+        except UnicodeDecodeError as error:
+            raise UsageError("The task on stdin is not UTF-8. Save it again as UTF-8.") from error
+    return checked_task(task.strip())

@@ -1,0 +1,166 @@
+"""ls, log, rm and gc."""
+
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import change_lines, complain, duration, gist, print_json, say
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.text import counted, one_line, printable
+
+if TYPE_CHECKING:
+    from geode_sandbox.core.receipts import Receipt
+    from geode_sandbox.supervisor.records import Records
+
+_CHANGES_SHOWN = 10
+
+
+def list_sessions(json: o.Json = False) -> None:
+    """List the sessions, the latest first."""
+    from geode_sandbox.supervisor import records
+
+    sessions = records.list_sessions()
+    if json:
+        return print_json(sessions)
+    if not sessions:
+        return complain("There are no sessions yet. Start one with `geode-sandbox run`.")
+    rows = [("SESSION", "STATUS", "STARTED", "RECEIPTS", "TASK")] + [
+        (
+            s["session"],
+            s["status"],
+            _when(s["created_at"]),
+            str(s["receipts"]),
+            one_line(s["title"], 60),
+        )
+        for s in sessions
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def log(
+    session: o.SessionName = None,
+    full: Annotated[bool, typer.Option("--full", help="Show every path, and the output.")] = False,
+    timeline: Annotated[
+        bool, typer.Option("--timeline", help="Messages, calls and decisions, in order.")
+    ] = False,
+    evidence: Annotated[
+        bool, typer.Option("--evidence", help="The evidence ledger, as JSON Lines.")
+    ] = False,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="The model's replies, as a file for -m replay/FILE.")
+    ] = False,
+    json: o.Json = False,
+) -> None:
+    """Show a session's calls and receipts."""
+    from geode_sandbox.supervisor.records import Records
+
+    if timeline + evidence + replay > 1:
+        raise UsageError("Choose one of --timeline, --evidence and --replay.")
+    records = Records.find(session)
+    if json and not replay:
+        receipts = [receipt.to_json() for receipt in records.receipts()]
+        journals = {
+            "timeline": records.journal("timeline"),
+            "evidence": records.journal("evidence"),
+        }
+        print_json({**records.describe(), "receipts": receipts, **journals})
+    elif replay or evidence:
+        rows = records.replies() if replay else records.journal("evidence")
+        for value in [rows] if json else rows:
+            print_json(value)
+    elif timeline:
+        say("\n".join(map(_timeline_line, records.journal("timeline"))))
+    else:
+        _show_calls(records, full)
+
+
+def remove(
+    sessions: Annotated[list[str], typer.Argument(metavar="ID...")], json: o.Json = False
+) -> None:
+    """Remove a session: its container, its records, and any changes not yet applied."""
+    from geode_sandbox.supervisor import housekeeping
+
+    removed = housekeeping.remove(sessions)
+    print_json({"removed": removed}) if json else say(f"Removed {', '.join(removed)}.")
+
+
+def collect(
+    idle_days: Annotated[
+        float, typer.Option(metavar="N", min=0, help="Remove containers idle for this long.")
+    ] = 7,
+    record_days: Annotated[
+        float, typer.Option(metavar="N", min=0, help="Remove whole sessions idle for this long.")
+    ] = 30,
+    json: o.Json = False,
+) -> None:
+    """Remove what is expired or orphaned, but nothing that is open or not yet applied."""
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.supervisor import collecting
+
+    done = drive(collecting.collect(idle_days, record_days))
+    if json:
+        return print_json(vars(done))
+    counts = {"container": len(done.containers), "session": len(done.sessions)}
+    counts |= {"image": done.images, "volume": done.volumes, "stored file": done.blobs}
+    removed = ", ".join(counted(count, noun) for noun, count in counts.items() if count)
+    kept = f"\nKept, with changes not yet applied: {', '.join(done.kept)}." if done.kept else ""
+    return say(f"Removed {removed or 'nothing'}.{kept}")
+
+
+def _show_calls(records: "Records", full: bool) -> None:
+    about = records.describe()
+    lines = [f"Session {about['session']}: {about['status']}. {one_line(about['title'], 100)}"]
+    # Reads and refusals have no receipt, so they come from the timeline.
+    others = [
+        row for row in records.journal("timeline") if row["kind"] == "call" and not row["receipt"]
+    ]
+    entries = [
+        (
+            row["at"],
+            [_call_line("", row["tool"], row["arguments"], row["status"], row["seconds"], full)],
+        )
+        for row in others
+    ]
+    entries += [(r.ended_at or time.time(), _receipt_lines(r, full)) for r in records.receipts()]
+    lines += [line for _, group in sorted(entries, key=lambda entry: entry[0]) for line in group]
+    typer.echo("\n".join(lines))
+
+
+def _receipt_lines(receipt: "Receipt", full: bool) -> list[str]:
+    ending = f"exit {receipt.exit_code}" if receipt.exit_code else receipt.outcome or ""
+    ending = ending if receipt.state == "committed" else receipt.state
+    seconds = (receipt.ended_at or time.time()) - receipt.started_at
+    lines = [
+        _call_line(str(receipt.number), receipt.tool, receipt.arguments, ending, seconds, full)
+    ]
+    for text, colour in change_lines(receipt.changes, None if full else _CHANGES_SHOWN):
+        lines.append(typer.style(f"       {text}", colour))
+    notes = [note for note in receipt.notes if not note.startswith("Changed:")]
+    output = printable(receipt.output).splitlines() if full else []
+    return [
+        *lines,
+        *(f"       {one_line(note)}" for note in notes),
+        *(f"       | {o}" for o in output),
+    ]
+
+
+def _call_line(
+    number: str, tool: str, arguments: dict[str, Any], ending: str, seconds: float, full: bool
+) -> str:
+    details = typer.style(f"{ending}, {duration(seconds)}", "green" if ending == "ok" else "red")
+    return (
+        f"{number:>4} {one_line(tool, 40):<11} {gist(arguments, 10_000 if full else 70)}  {details}"
+    )
+
+
+def _timeline_line(row: dict[str, Any]) -> str:
+    hidden = ("sequence", "session", "at", "kind")
+    fields = " ".join(f"{k}={v!r}" for k, v in row.items() if k not in hidden and v is not None)
+    return f"{_when(row['at'], '%H:%M:%S')} {row['kind']:<15} {one_line(fields, 400)}"
+
+
+def _when(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
+    return time.strftime(form, time.localtime(moment))

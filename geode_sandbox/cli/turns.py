@@ -1,0 +1,47 @@
+"""One turn of a session, from a command: its progress, its result and its exit code."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import typer
+
+from geode_sandbox.cli.driving import INTERRUPTED, drive
+from geode_sandbox.cli.printing import complain, print_json
+from geode_sandbox.cli.progress import Progress
+from geode_sandbox.cli.summary import show_summary
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.results import RunResult
+from geode_sandbox.supervisor.session import Session
+
+Opening = Callable[..., AbstractAsyncContextManager[Session]]
+
+
+def run_turn(opening: Opening, options: dict[str, Any], prompt: str | None, json: bool) -> None:
+    async def turn() -> RunResult | None:
+        session = None
+        try:
+            async with opening(**options, on_event=progress, approver=progress.approver) as session:
+                progress.line((f"Session {session.id}", "dim"))
+                await session.run(prompt)
+        except asyncio.CancelledError:
+            progress.line(("Interrupted.", "yellow"))
+            return session.last_run.cancelled() if session else None
+        return session.last_run
+
+    with Progress() as progress:
+        result = drive(turn())
+        if result:
+            show_summary(result, progress, with_answer=not json)
+    if json:
+        print_json(result.to_json() if result else {"status": "user_cancelled"})
+    raise typer.Exit(result.exit_code if result else INTERRUPTED)
+
+
+def wants_rebuild(gone: GeodeError) -> bool:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    complain(str(gone))
+    return typer.confirm("Rebuild it now?", err=True)

@@ -1,0 +1,242 @@
+"""The host's end of the channel: many requests at once over one byte stream."""
+
+import asyncio
+import itertools
+import os
+from collections import deque
+from collections.abc import AsyncIterable, Awaitable, Callable
+from contextlib import suppress
+
+from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.core.text import one_line
+from geode_sandbox.guest import wire
+from geode_sandbox.sandbox.outcome import Outcome, read_outcome
+
+Sink = Callable[[bytes], Awaitable[None]]
+Body = bytes | AsyncIterable[bytes]
+
+_GREETING_SECONDS = 2
+_GREETINGS = 15
+_MAX_COMPLAINT = 2000
+
+
+class GuestFault(SandboxLost):
+    """The guest broke the protocol, so nothing more that it says can be believed."""
+
+    def __init__(self, what: object) -> None:
+        super().__init__(
+            f"The container's guest broke the protocol ({what}), so the session was ended. "
+            "Its receipts are kept. Do not trust the image."
+        )
+
+
+class Exchange:
+    """One request, from when it is sent until its reply has come."""
+
+    def __init__(self, channel: "Channel", number: int, sinks: dict[int, Sink]) -> None:
+        self._channel, self._number, self._sinks = channel, number, sinks
+        self._frames: deque[wire.Frame] = deque()
+        self._outcome: Outcome | None = None
+        self._unconsumed = 0
+        self._credit = wire.WINDOW
+        self._arrival, self._room = asyncio.Event(), asyncio.Event()
+        self._sender: asyncio.Task[None] | None = None
+        self._failure: BaseException | None = None
+
+    def begin(self, request: wire.Fields, body: Body | None) -> None:
+        if body is not None:
+            request = {**request, "input": True}
+        data = wire.encode(wire.REQUEST, self._number, wire.message(request))
+        if isinstance(body, bytes) and len(body) <= wire.MAX_FRAME:
+            data += wire.encode(wire.DATA, self._number, body) if body else b""
+            data += wire.encode(wire.END, self._number)
+        elif body is not None:
+            self._sender = asyncio.create_task(self._send_body(body))
+        self._channel.write(data)
+
+    async def outcome(self) -> Outcome:
+        """If the body or a sink raises, the request is cancelled and `failure` says why."""
+        consumed = 0
+        try:
+            while self._frames or self._outcome is None:
+                if not self._frames:
+                    self._channel.check()
+                    self._arrival.clear()
+                    await self._arrival.wait()
+                    continue
+                frame = self._frames.popleft()
+                await self._consume(frame)
+                if (consumed := consumed + len(frame.payload)) >= wire.WINDOW // 4:
+                    self._unconsumed -= consumed
+                    self.signal(wire.CREDIT, wire.COUNT.pack(consumed))
+                    consumed = 0
+            return self._outcome
+        except asyncio.CancelledError:
+            self.cancel()
+            raise
+        finally:
+            if self._sender:
+                self._sender.cancel()
+                await asyncio.wait([self._sender])
+
+    @property
+    def failure(self) -> BaseException | None:
+        return self._failure
+
+    def cancel(self) -> None:
+        self.signal(wire.CANCEL)
+
+    def signal(self, kind: int, payload: bytes | memoryview = b"") -> None:
+        if self._outcome is None:
+            self._channel.write(wire.encode(kind, self._number, payload))
+
+    def accept(self, frame: wire.Frame) -> None:
+        if frame.kind == wire.REPLY:
+            self._outcome = read_outcome(frame.payload)
+        elif frame.kind == wire.CREDIT and len(frame.payload) == wire.COUNT.size:
+            self._credit = min(wire.WINDOW, self._credit + wire.COUNT.unpack(frame.payload)[0])
+            self._room.set()
+        elif frame.kind in self._sinks and frame.payload:
+            self._unconsumed += len(frame.payload)
+            if self._unconsumed > wire.WINDOW:
+                raise wire.WireError("it sent more than it had credit for")
+            self._frames.append(frame)
+        else:
+            raise wire.WireError("it sent a frame that was not asked for")
+        self.wake()
+
+    def wake(self) -> None:
+        self._arrival.set()
+
+    async def _consume(self, frame: wire.Frame) -> None:
+        if self._failure is None:
+            try:
+                await self._sinks[frame.kind](frame.payload)
+            except wire.WireError as error:
+                self._channel.fail(GuestFault(error))
+                self._channel.check()
+            except Exception as error:  # noqa: BLE001  The guest must still be heard out.
+                self._give_up(error)
+
+    async def _send_body(self, body: Body) -> None:
+        try:
+            if isinstance(body, bytes):
+                await self._send(body)
+            else:
+                async for data in body:
+                    await self._send(data)
+        except Exception as error:  # noqa: BLE001  Passed on through `failure`.
+            self._give_up(error)
+        else:
+            self.signal(wire.END)
+
+    async def _send(self, data: bytes) -> None:
+        for start in range(0, len(data), wire.MAX_FRAME):
+            piece = memoryview(data)[start : start + wire.MAX_FRAME]
+            while self._credit < len(piece):
+                self._room.clear()
+                await self._room.wait()
+            self._credit -= len(piece)
+            self.signal(wire.DATA, piece)
+
+    def _give_up(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self.cancel()
+
+
+class Channel:
+    """A transport feeds it the guest's bytes, and gives it a way to write and to hang up."""
+
+    def __init__(self, write: Callable[[bytes], None], hang_up: Callable[[], None]) -> None:
+        self.error: SandboxLost | None = None
+        self.closed = asyncio.Event()
+        self._write, self._hang_up = write, hang_up
+        self._decoder = wire.Decoder()
+        self._exchanges: dict[int, Exchange] = {}
+        self._numbers = itertools.count(1)
+        self._mark = self._before_mark = self._complaint = b""
+        self._greeted = asyncio.Event()
+        self._heartbeat: asyncio.TimerHandle | None = None
+
+    async def greet(self, *, again: bool) -> None:
+        """Wait for the guest. `again` is for one that may be part-way through a frame."""
+        for _ in range(_GREETINGS):
+            self._mark = wire.encode(wire.HELLO, 0, os.urandom(16))
+            self.write(wire.PADDING + self._mark if again else self._mark)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_GREETING_SECONDS):
+                    await self._greeted.wait()
+                break
+        else:
+            self.lose("its guest does not answer")
+        self.check()
+
+    def keep_alive(self, lease_seconds: float) -> None:
+        if self.error is None:
+            self.write(wire.encode(wire.PING))
+            loop = asyncio.get_running_loop()
+            self._heartbeat = loop.call_later(lease_seconds / 3, self.keep_alive, lease_seconds)
+
+    def send(
+        self,
+        request: wire.Fields,
+        body: Body | None = None,
+        data: Sink | None = None,
+        errors: Sink | None = None,
+    ) -> Exchange:
+        self.check()
+        sinks = {kind: sink for kind, sink in ((wire.DATA, data), (wire.ERRORS, errors)) if sink}
+        number = next(self._numbers)
+        exchange = self._exchanges[number] = Exchange(self, number, sinks)
+        exchange.begin(request, body)
+        return exchange
+
+    def write(self, data: bytes) -> None:
+        if self.error is None:
+            self._write(data)
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error.with_traceback(None)
+
+    def receive(self, data: bytes | memoryview) -> None:
+        if self.error:
+            return
+        if not self._greeted.is_set():
+            seen = self._before_mark + data
+            self._before_mark = seen[-100:]
+            if not self._mark or self._mark not in seen:
+                return
+            data = seen.partition(self._mark)[2]
+            self._greeted.set()
+        try:
+            for frame in self._decoder.feed(data):
+                if frame.stream not in self._exchanges:
+                    raise wire.WireError("it sent a frame that was not asked for")
+                self._exchanges[frame.stream].accept(frame)
+                if frame.kind == wire.REPLY:
+                    del self._exchanges[frame.stream]
+        except wire.WireError as error:
+            self.fail(GuestFault(error))
+
+    def receive_complaint(self, data: bytes | memoryview) -> None:
+        """The guest's stderr, which says why it died if it does."""
+        self._complaint = (self._complaint + data)[-_MAX_COMPLAINT:]
+
+    def lose(self, how: str) -> None:
+        last_words = self._complaint.decode(errors="replace").strip().rpartition("\n")[2]
+        detail = f" ({one_line(last_words, 300)})" if last_words else ""
+        self.fail(SandboxLost(f"The session's container was lost: {how}{detail}."))
+
+    def fail(self, error: SandboxLost) -> None:
+        if self.error:
+            return
+        self.error = error
+        self._hang_up()
+        if self._heartbeat:
+            self._heartbeat.cancel()
+        self._greeted.set()
+        self.closed.set()
+        for exchange in self._exchanges.values():
+            exchange.wake()
+        self._exchanges.clear()

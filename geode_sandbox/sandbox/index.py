@@ -1,0 +1,98 @@
+"""What the host knows to be in the container, and how a listing differs from that."""
+
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from geode_sandbox.core.files import Change, Entry
+from geode_sandbox.guest import pack, wire
+from geode_sandbox.guest.places import parent, within
+
+_NOT_NORMAL = re.compile(r"\0|/\.{0,2}(?:/|\Z)")
+
+
+class Sighting(NamedTuple):
+    """A path that a listing covers: what the index has, and what is there now."""
+
+    path: str
+    before: Entry | None
+    after: Entry | None
+    flags: int
+
+
+class Index:
+    def __init__(self, image: "Index | None" = None) -> None:
+        """It shares the image's folders, and copies one only to change it."""
+        self._folders: dict[str, dict[str, Entry]] = dict(image._folders) if image else {}
+        self._own: set[str] = set()
+        self.once_tracked: set[str] = set()
+        """Tracked while absent: a copied-in file is never ignored, even when it is remade."""
+
+    def get(self, path: str) -> Entry | None:
+        folder = self._folders.get(parent(path))
+        return folder.get(path) if folder else None
+
+    def below(self, top: str) -> Iterator[tuple[str, Entry]]:
+        folders = [top]
+        while folders:
+            for path, entry in self._folders.get(folders.pop(), {}).items():
+                if path != "/":
+                    yield path, entry
+                    if path in self._folders:
+                        folders.append(path)
+
+    def folders(self) -> list[str]:
+        entries = (each for folder in self._folders.values() for each in folder.items())
+        return [path for path, entry in entries if entry.is_folder]
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """Those of the folders that may differ from the image's."""
+        return (each for name in self._own for each in self._folders[name].items())
+
+    def update(self, states: Iterable[tuple[str, Entry | None]]) -> None:
+        for path, entry in states:
+            name = parent(path)
+            if name not in self._own:
+                self._own.add(name)
+                self._folders[name] = dict(self._folders.get(name, ()))
+            if entry:
+                self._folders[name][path] = entry
+            elif (gone := self._folders[name].pop(path, None)) and gone.tracked:
+                self.once_tracked.add(path)
+
+    def replay(self, changes: Iterable[Change]) -> None:
+        self.update((path, after) for path, _, after in changes)
+
+    def compare(self, listing: bytes) -> tuple[list[Sighting], list[str]]:
+        """Each path that the listing speaks for, and the folders that it could not see into."""
+        seen: dict[str, Sighting] = {}
+        emptied, unseen = [], []
+        for record in pack.read_listing(listing):
+            path = record.path
+            if path != "/" and (path[:1] != "/" or _NOT_NORMAL.search(path)):
+                raise wire.WireError("it listed a path that is not absolute and normal")
+            if record.flags & pack.UNSEEN:
+                unseen.append(path)
+                continue
+            above = seen[folder].after if (folder := parent(path)) in seen else self.get(folder)
+            if above and not above.is_folder:
+                continue  # A watch on a folder that has moved, where a link now has its name.
+            before = self.get(path)
+            seen[path] = Sighting(path, before, to_entry(record), record.flags)
+            if record.flags & pack.TREE or (
+                path in self._folders and not stat.S_ISDIR(record.mode)
+            ):
+                emptied.append(path)
+        for top in emptied:
+            for path, entry in self.below(top):
+                if path not in seen and not any(within(path, each) for each in unseen):
+                    seen[path] = Sighting(path, entry, None, 0)
+        return list(seen.values()), sorted(set(unseen))
+
+
+def to_entry(record: pack.Record) -> Entry | None:
+    _, mode, size, uid, gid, mtime_ns, ctime_ns, target, _ = record
+    if stat.S_ISREG(mode):
+        return Entry(mode, size, uid, gid, mtime_ns, ctime_ns)
+    return Entry(mode, len(target), uid, gid, target=target) if mode else None

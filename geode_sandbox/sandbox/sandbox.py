@@ -1,0 +1,171 @@
+"""A container with a live guest in it."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from geode_sandbox.config.policy import ContainerPolicy
+from geode_sandbox.core.errors import EngineError, SandboxLost
+from geode_sandbox.core.progress import Report
+from geode_sandbox.core.text import one_line
+from geode_sandbox.guest import wire
+from geode_sandbox.sandbox.attach import attach
+from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, Sink
+from geode_sandbox.sandbox.container import Container
+from geode_sandbox.sandbox.outcome import Outcome
+
+# How long the guest may take past a request's own time-out, to kill and to list what changed.
+_GRACE_SECONDS = 120
+_HOUSEKEEPING_SECONDS = 1800
+_STOP_SECONDS = 5
+
+
+class ContainerGone(SandboxLost):
+    """The engine no longer has the container, so there is nothing to restart."""
+
+
+class Sandbox:
+    def __init__(
+        self,
+        container: Container,
+        policy: ContainerPolicy,
+        user: str,
+        environment: dict[str, str],
+        report: Report,
+    ) -> None:
+        self.container = container
+        self.boot = ""
+        """Names this run of the guest."""
+        self.scope: Sequence[str] = ()
+        """The topmost paths of the image that the workload can change."""
+        self.epoch = 0
+        """When the guest first started in this container, by the container's clock."""
+        self._policy, self._user, self._environment = policy, user, environment
+        self._report = report
+        self._channel: Channel | None = None
+        self._retired = False
+
+    @property
+    def is_connected(self) -> bool:
+        return self._channel is not None and self._channel.error is None
+
+    @property
+    def channel(self) -> Channel:
+        if self._channel is None:
+            raise SandboxLost("The session's container is not running.")
+        return self._channel
+
+    async def launch(self) -> None:
+        """Start the stopped container. `begin` must follow."""
+        engine = self.container.engine
+        for _ in range(2):
+            self._channel = await attach(engine, self.container.id)
+            if await engine.run(self.container.start, self._report):
+                return await self._greet(again=False)
+            self.disconnect()
+        raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
+
+    async def wake(self) -> Outcome | None:
+        """Reach the guest again. Where that takes a new one, gives its listing of everything."""
+        return None if await self._reconnect() else await self.begin()
+
+    def retire(self) -> None:
+        """From now on a late call must not start the container again."""
+        self._retired = True
+
+    async def _reconnect(self) -> bool:
+        if self._retired:
+            raise SandboxLost("The session is closed. Open it again with `Session.resume`.")
+        if self._channel and isinstance(self._channel.error, GuestFault):
+            raise self._channel.error
+        engine = self.container.engine
+        state = (await engine.run(self.container.condition)).state
+        if state == "running":
+            try:
+                self._channel = await attach(engine, self.container.id)
+                await self._greet(again=True)
+                status = await self.ask({"do": "status"})
+                if status.started:
+                    self.boot = status.boot
+                return status.started
+            except GuestFault:
+                raise
+            except EngineError:
+                # It was on its way down when we looked.
+                await engine.run(self.container.stop)
+        try:
+            if state != "gone":
+                await self.launch()
+                return False
+        except EngineError:
+            if (await engine.run(self.container.condition)).state != "gone":
+                raise
+        raise ContainerGone("The session's container has been removed.")
+
+    async def survey(self) -> Outcome:
+        return self._succeeded(await self.ask({"do": "survey", "user": self._user}))
+
+    async def begin(self, folders: Sequence[str] = (), workspace: Body | None = None) -> Outcome:
+        """Have the guest prepare the workload. It watches `folders` without listing them."""
+        request = {
+            "do": "begin",
+            "user": self._user,
+            "env": self._environment,
+            "lease_seconds": self._policy.lease_seconds,
+            "watches": self._policy.watches,
+            "scope": self.scope,
+            "epoch": self.epoch,
+            "folders": folders,
+        }
+        outcome = self._succeeded(await self.ask(request, workspace))
+        self.boot, self.epoch = outcome.boot, outcome.epoch
+        return outcome
+
+    async def ask(
+        self, request: wire.Fields, body: Body | None = None, data: Sink | None = None
+    ) -> Outcome:
+        exchange = self.channel.send(request, body, data)
+        outcome = await self.hear(exchange, request.get("timeout", _HOUSEKEEPING_SECONDS))
+        if exchange.failure:
+            raise exchange.failure
+        return outcome
+
+    async def hear(self, exchange: Exchange, timeout: float | None) -> Outcome:
+        """The guest keeps the time-out. One that does not is given up."""
+        if timeout is None:
+            return await exchange.outcome()
+        timer = asyncio.get_running_loop().call_later(
+            timeout + _GRACE_SECONDS, self.channel.lose, "its guest stopped answering"
+        )
+        try:
+            return await exchange.outcome()
+        finally:
+            timer.cancel()
+
+    async def stop(self) -> None:
+        if self.is_connected:
+            self.channel.write(wire.encode(wire.STOP))
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.channel.closed.wait(), _STOP_SECONDS)
+        self.disconnect()
+        await self.container.engine.run(self.container.stop)
+
+    async def remove(self) -> None:
+        self.disconnect()
+        await self.container.engine.run(self.container.remove)
+
+    def disconnect(self) -> None:
+        if self._channel:
+            self._channel.lose("the session was closed")
+
+    async def _greet(self, *, again: bool) -> None:
+        await self.channel.greet(again=again)
+        self.channel.keep_alive(self._policy.lease_seconds)
+
+    def _succeeded(self, outcome: Outcome) -> Outcome:
+        failures = [f"{path}: {why}" for path, why in (outcome.failures or {}).items()]
+        if outcome.status == "ok" and not failures:
+            return outcome
+        reason = one_line(failures[0] if failures else outcome.output, 300)
+        remedy = "Free some disk space" if "space" in reason else "Check the image and the policy"
+        raise EngineError(f"The container could not be prepared: {reason}. {remedy}.")

@@ -1,0 +1,120 @@
+"""The signed chain as a file, and checking one with nothing but a public key."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.receipts import canonical_json
+from geode_sandbox.store.receipts import FORMAT, NO_HASH, ReceiptLog
+from geode_sandbox.store.signing import signing_key
+from geode_sandbox.store.state import StateFolder
+
+_END = "end_of_chain"
+
+
+class BrokenChain(GeodeError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"The chain is broken at line {line}: {problem}.")
+        self.line = line
+
+
+class Verified(NamedTuple):
+    session: str
+    receipts: int
+    head: str
+    open_receipts: int
+
+
+def public_key(state: StateFolder) -> Ed25519PublicKey:
+    return signing_key(state.folder).public_key()
+
+
+def key_text(key: Ed25519PublicKey) -> str:
+    form = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+    return key.public_bytes(*form).decode()
+
+
+def read_key(path: Path) -> Ed25519PublicKey:
+    remedy = "Save the output of `geode-sandbox audit key` on the machine that ran the session."
+    try:
+        key = serialization.load_pem_public_key(path.read_text("utf-8-sig").encode())
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. {remedy}") from error
+    except (ValueError, UnsupportedAlgorithm) as error:
+        raise UsageError(f"{path} is not a public key in PEM form. {remedy}") from error
+    if not isinstance(key, Ed25519PublicKey):
+        raise UsageError(f"{path} is not an Ed25519 key. {remedy}")
+    return key
+
+
+def export(log: ReceiptLog, session: str) -> Iterator[str]:
+    """The lines of the file: each closed receipt as it was signed, then a signed count and head."""
+    for link in log.chain():
+        yield _line(link.body, link.hash, link.signature)
+    end = {"kind": _END, "format": FORMAT, "session": session, "count": log.count, "head": log.head}
+    body = canonical_json({**end, "open": len(log.unfinished())})
+    digest = hashlib.sha256(body.encode()).hexdigest()
+    yield _line(body, digest, log.sign(digest.encode()).hex())
+
+
+def verify(lines: Iterable[bytes], key: Ed25519PublicKey) -> Verified:
+    count, head, end, number = 0, NO_HASH, None, 0
+    for number, line in enumerate(lines, 1):
+        if not line.removeprefix(b"\xef\xbb\xbf").strip():
+            continue
+        if end:
+            raise BrokenChain(number, "there is more after the signed end")
+        record, digest = _signed_record(line, number, key)
+        if record.get("kind") == _END:
+            if (record["count"], record["head"]) != (count, head):
+                problem = f"its end is for a chain of {record['count']} receipts, not these {count}"
+                raise BrokenChain(number, problem)
+            end = Verified(record["session"], count, head, record["open"])
+        elif record["previous"] != head:
+            raise BrokenChain(
+                number,
+                f"receipt {record['number']} does not follow the line before it, where receipt "
+                f"{count + 1} was due. Lines were reordered, removed or brought from another chain",
+            )
+        else:
+            count, head = count + 1, digest
+    if end is None:
+        raise BrokenChain(number + 1, "the signed end is missing, so the file was cut short")
+    return end
+
+
+def _line(body: str, digest: str, signature: str) -> str:
+    return f'{body[:-1]},"hash":"{digest}","signature":"{signature}"}}\n'
+
+
+def _signed_record(line: bytes, number: int, key: Ed25519PublicKey) -> tuple[dict[str, Any], str]:
+    try:
+        record = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
+        digest, signature = record.pop("hash"), bytes.fromhex(record.pop("signature"))
+        intact = hashlib.sha256(canonical_json(record).encode()).hexdigest() == digest
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise BrokenChain(number, "it is not a signed record in UTF-8 JSON") from error
+    if not intact:
+        raise BrokenChain(number, "it was edited, for its content does not match its hash")
+    try:
+        key.verify(signature, digest.encode())
+    except InvalidSignature as error:
+        problem = "this key did not sign it. It was edited, or needs another key (--key)"
+        raise BrokenChain(number, problem) from error
+    if record["format"] > FORMAT:
+        raise UsageError(f"Line {number} is in a newer format. Upgrade geode-sandbox to check it.")
+    return record, digest
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """With a key given twice, a person could read one value while we checked the other."""
+    if len(fields := dict(pairs)) != len(pairs):
+        raise ValueError("a key is repeated")
+    return fields

@@ -1,0 +1,180 @@
+"""A session's model and conversation, and the turns that it runs."""
+
+import asyncio
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
+
+from geode_sandbox.agent.catching_up import catch_up
+from geode_sandbox.agent.conversation import Conversation
+from geode_sandbox.agent.endings import is_finished
+from geode_sandbox.agent.prompt import Surroundings, system_prompt
+from geode_sandbox.agent.turn import Limits, Turn
+from geode_sandbox.agent.verify import changed_tests
+from geode_sandbox.core.errors import EngineError, StorageError, UsageError
+from geode_sandbox.core.events import Observer, Working
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.results import RunResult
+from geode_sandbox.models.base import Model
+from geode_sandbox.models.catalog import ModelChoice, choose_model
+from geode_sandbox.store.checkpoints import Checkpoints
+from geode_sandbox.store.journal import Journal
+from geode_sandbox.supervisor.options import Options, checked_task
+from geode_sandbox.supervisor.records import Records
+from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.plan import Plan
+
+
+class ModelLoader:
+    """An SDK takes a second to import, so a new session does that while its container starts."""
+
+    def __init__(self, options: Options, eager: bool = True) -> None:
+        self._options, self._eager = options, eager
+        self._loading: asyncio.Future[Model] | None = None
+
+    @property
+    def name(self) -> str | None:
+        return None if self._options.model is None else self._choice.name
+
+    async def model(self, replies_so_far: int) -> Model:
+        model = await asyncio.shield(self._load(replies_so_far))
+        if self._options.budget is not None and not model.priced:
+            raise UsageError(
+                f"The price of {model.name} is not known, so --budget cannot be kept. "
+                "Limit the run with --max-turns instead."
+            )
+        return model
+
+    async def __aenter__(self) -> "ModelLoader":
+        if self._eager and self._options.model:
+            self._load(0)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._loading and self._loading.done() and not self._loading.exception():
+            await self._loading.result().aclose()
+
+    @cached_property
+    def _choice(self) -> ModelChoice:
+        if self._options.model is None:
+            raise UsageError(
+                "The session has no model. Give one with -m, or with model= in Python."
+            )
+        return choose_model(self._options.model, self._options.base_url)
+
+    def _load(self, replies_so_far: int) -> asyncio.Future[Model]:
+        if self._loading is None:
+            loop = asyncio.get_running_loop()
+            self._loading = loop.run_in_executor(None, self._choice.load, replies_so_far)
+        return self._loading
+
+
+class Agent:
+    def __init__(
+        self,
+        records: Records,
+        options: Options,
+        loader: ModelLoader,
+        plan: Plan,
+        executor: Executor,
+        journal: Journal,
+        redactor: Redactor,
+        emit: Observer,
+    ) -> None:
+        self._records, self._options, self._loader, self._plan = records, options, loader, plan
+        self._executor, self._journal, self._redactor, self._emit = (
+            executor,
+            journal,
+            redactor,
+            emit,
+        )
+        self._one_turn_at_a_time = asyncio.Lock()
+
+    @cached_property
+    def conversation(self) -> Conversation:
+        return Conversation(
+            Checkpoints(self._records.state, self._records.record.id), self._journal
+        )
+
+    async def run(self, task: str | None) -> RunResult:
+        async with self._one_turn_at_a_time:
+            conversation = self.conversation
+            if task is None and not conversation.messages:
+                task = self._options.task
+            if task is not None or (conversation.messages and not self.is_finished):
+                await self._run_turn(
+                    task if task is None else self._redactor.text(checked_task(task))
+                )
+            return self.result()
+
+    @property
+    def is_finished(self) -> bool:
+        return is_finished(self.conversation.state.turn.reason)
+
+    def result(self) -> RunResult:
+        state, changed = self.conversation.state, self._records.workspace_changes().files
+        return RunResult(
+            session=self._records.record.id,
+            status=self._status,
+            answer=state.turn.answer,
+            verified=state.turn.verified,
+            changed=changed,
+            cost_usd=state.cost_usd,
+            usage=state.usage,
+            rounds=state.turn.rounds,
+            error=state.turn.error,
+            exit_code=state.turn.exit_code,
+            changed_tests=changed_tests(changed),
+        )
+
+    def inherit(self, parent: "Agent") -> None:
+        """Start from a copy of another session's conversation."""
+        if parent.conversation.messages:
+            parent.catch_up()
+            self.conversation.messages = list(parent.conversation.messages)
+            self.conversation.state = parent.conversation.state.model_copy(deep=True)
+            self.conversation.state.receipts_told = 0
+            self.conversation.save()
+
+    def catch_up(self) -> None:
+        """Close any unfinished batch, and tell the model of the receipts that it has not seen."""
+        if self._one_turn_at_a_time.locked():
+            raise UsageError("The session is in the middle of a turn. Wait for it, or cancel it.")
+        catch_up(self.conversation, self._executor)
+        self.conversation.save()
+
+    @property
+    def _status(self) -> str:
+        reason = self.conversation.state.turn.reason
+        return "completed" if reason in ("natural", "forced_text") else reason or "idle"
+
+    async def _run_turn(self, task: str | None) -> None:
+        options, record = self._options, self._records.record
+        self._emit(Working("Loading the model's SDK"))
+        model = await self._loader.model(self.conversation.state.replies)
+        surroundings = Surroundings(
+            has_repo=record.repo is not None,
+            is_root=record.user in ("root", "0"),
+            network="There is no network, so nothing can be installed or downloaded.",
+            check=options.check,
+        )
+        turn = Turn(
+            session=record.id,
+            conversation=self.conversation,
+            model=model,
+            plan=self._plan,
+            executor=self._executor,
+            journal=self._journal,
+            limits=Limits(options.check, options.check_timeout, options.budget, options.max_turns),
+            system_prompt=lambda: system_prompt(surroundings, date.today()),
+            emit=self._emit,
+        )
+        # What stays on record if this process dies.
+        self._records.update(status="interrupted", title=record.title or (task or "")[:200])
+        try:
+            await turn.run(task)
+            with suppress(EngineError, StorageError):  # The turn has already said so.
+                await self._executor.recorder.look(thorough=True)
+        finally:
+            with suppress(StorageError):
+                self._records.update(status=self._status)

@@ -1,0 +1,224 @@
+"""The ways in which a session gets a container: new, forked, its own again, or a replacement."""
+
+import asyncio
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.settings import ignored_project_files
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.events import Notice, Observer, Working
+from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, net_changes
+from geode_sandbox.core.progress import Report
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.container import Container, labels_for
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.images import Image, find_image
+from geode_sandbox.sandbox.index import Index
+from geode_sandbox.sandbox.leftovers import remove_containers
+from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
+from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
+from geode_sandbox.store.state import StateFolder
+from geode_sandbox.supervisor import restoring
+from geode_sandbox.supervisor.provisioning import Furnishing, Provisioner
+from geode_sandbox.supervisor.records import Records, same_file
+from geode_sandbox.tools import notes
+from geode_sandbox.tools.closer import give_up
+from geode_sandbox.tools.tracker import Tracker
+
+LOST_IN_REBUILD = (
+    "commits made in the session, ignored files, running processes, and everything outside the "
+    "workspace"
+)
+
+
+class Ingredients(NamedTuple):
+    """What a new session starts from. Gathering it changes nothing, and finds most bad input."""
+
+    image: Image
+    repo: str | None
+    furnishing: Furnishing
+
+
+async def gather(
+    engine: Engine,
+    state: StateFolder,
+    image: str,
+    repo: Path | None,
+    policy: Policy,
+    emit: Observer,
+) -> Ingredients:
+    if repo is None:
+        found = await engine.run(find_image, engine, image, _reporter(emit))
+        return Ingredients(found, None, Furnishing(IgnoreRules(), set()))
+    root, furnishing = await in_thread(partial(_read_repo, repo, state, policy, emit))
+    return Ingredients(
+        await engine.run(find_image, engine, image, _reporter(emit)), root, furnishing
+    )
+
+
+def identity_of(image: Image, policy: Policy) -> dict[str, Any]:
+    """The fields of a session's record that come from its image."""
+    user = image.user if policy.container.user == "image" else policy.container.user
+    environment = {name: value for name, value in image.env.items() if name != "HOME"}
+    return {"image": image.id, "user": user or "root", "environment": environment}
+
+
+class Opener:
+    def __init__(self, records: Records, policy: Policy, engine: Engine, emit: Observer) -> None:
+        self.provisioner = Provisioner(records, policy, engine, _reporter(emit))
+        self._records, self._policy, self._engine, self._emit = records, policy, engine, emit
+
+    async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
+        return await self.provisioner.make(ingredients.image.id, ingredients.furnishing)
+
+    async def fork(
+        self, parent: Records, container: Container, known: Tracker
+    ) -> tuple[Sandbox, Tracker]:
+        """Its first receipt holds the parent's changes, so that its diff includes them."""
+        sandbox, tracker = await self._copy(container, known)
+        inherited = (change for change in parent.log.changes() if change.is_tracked)
+        changes = net_changes([*inherited, *_drift(known.index, tracker.index)])
+        note = f"It has a copy of the files of session {parent.record.id}, but no running process."
+        self._note("fork", {"session": parent.record.id}, changes, [note])
+        return sandbox, tracker
+
+    async def again(self, rebuild: bool) -> tuple[Sandbox, Tracker]:
+        record, log = self._records.record, self._records.log
+        log.blobs.remove_unfinished(record.key)
+        if not record.epoch:
+            return await self._start_over()
+        for receipt in log.unfinished():
+            if receipt.state == "prepared":
+                give_up(log, receipt)
+        recalled, condition = await asyncio.gather(
+            in_thread(self.provisioner.recall),
+            self._engine.run(Container(self._engine, record.container).condition),
+        )
+        if condition.state != "gone" and condition.has_our_guest:
+            return recalled
+        if condition.state != "gone":
+            return await self._renew(*recalled)
+        for receipt in log.unfinished():
+            give_up(log, receipt)
+        if not rebuild:
+            raise ContainerGone(
+                f"The container of session {record.id} is gone. `geode-sandbox resume {record.id} "
+                f"--rebuild` makes a new one, with the workspace rebuilt from the receipts. Lost: "
+                f"{LOST_IN_REBUILD}. `diff` and `apply` work without it."
+            )
+        return await self._rebuild(recalled[1])
+
+    async def _start_over(self) -> tuple[Sandbox, Tracker]:
+        """The first start was cut short, before any call could run."""
+        record, state = self._records.record, self._records.state
+        await self._engine.run(remove_containers, self._engine, state.owner, record.id)
+        if record.forked_from:
+            raise UsageError(f"The fork {record.id} was cut short. Remove it, and fork again.")
+        repo = Path(record.repo) if record.repo else None
+        return await self.new(
+            await gather(self._engine, state, record.image, repo, self._policy, self._emit)
+        )
+
+    async def _renew(self, old: Sandbox, known: Tracker) -> tuple[Sandbox, Tracker]:
+        """Another version's guest may not speak as ours does, so the files move to a new one."""
+        await self._engine.run(old.container.stop)
+        for receipt in self._records.log.unfinished():
+            give_up(self._records.log, receipt)
+        sandbox, tracker = await self._copy(old.container, known)
+        self._note("rebuild", {}, _drift(known.index, tracker.index), [notes.RESTARTED])
+        await old.remove()
+        return sandbox, tracker
+
+    async def _rebuild(self, known: Tracker) -> tuple[Sandbox, Tracker]:
+        record = self._records.record
+        wanted = _tracked(known.index)
+        history = await in_thread(self._history)
+        files = restoring.items_for(wanted, Index(), self._records.log.blobs)
+        tracked = {*wanted, *known.index.once_tracked}
+        try:
+            image = await self._engine.run(find_image, self._engine, record.image, _ignore)
+        except UsageError:
+            image = await self._engine.run(
+                find_image, self._engine, record.options["image"], _reporter(self._emit)
+            )
+        furnishing = Furnishing(known.ignore, tracked, _chained(files, history, wanted))
+        sandbox, tracker = await self.provisioner.make(image.id, furnishing)
+        lines = [f"The workspace was rebuilt from the receipts. Lost: {LOST_IN_REBUILD}."]
+        if missing := restoring.not_restored(wanted, tracker.index):
+            lines.append(f"Also lost, as too large to store: {restoring.listed(missing)}")
+        self._note("rebuild", {}, [], lines)
+        for line in lines:
+            self._emit(Notice(line))
+        return sandbox, tracker
+
+    def _history(self) -> list[Item]:
+        """The `.git` folders, made anew from the user's repo if it is still there."""
+        repo = self._records.record.repo
+        if not repo or not Path(repo).is_dir():
+            return []
+        _, furnishing = _read_repo(Path(repo), self._records.state, self._policy, _ignore)
+        return [item for item in furnishing.items or () if ".git" in item.path.split("/")]
+
+    async def _copy(self, container: Container, known: Tracker) -> tuple[Sandbox, Tracker]:
+        self._emit(Working("Copying the container"))
+        record, owner = self._records.record, self._records.state.owner
+        image = await self._engine.run(container.commit, labels_for(record.id, owner))
+        tracked = {*_tracked(known.index), *known.index.once_tracked}
+        return await self.provisioner.make(image, Furnishing(known.ignore, tracked, like=container))
+
+    def _note(
+        self, tool: str, arguments: dict[str, str], changes: list[Change], lines: list[str]
+    ) -> None:
+        receipt = Receipt(
+            tool=tool, arguments=arguments, outcome="ok", changes=changes, notes=lines
+        )
+        self._records.log.close(receipt, "committed")
+
+
+def _read_repo(
+    repo: Path, state: StateFolder, policy: Policy, emit: Observer
+) -> tuple[str, Furnishing]:
+    from geode_sandbox.sandbox.workspace.source import read_source  # pygit2 is slow to import.
+
+    exclude, cache = policy.workspace.exclude, state.subfolder("cache")
+    source = read_source(repo, exclude=exclude, cache=cache, report=_reporter(emit))
+    for text in source.notices:
+        emit(Notice(text))
+    for path in ignored_project_files(source.root):
+        emit(Notice(f"{path} is ignored: a repository cannot configure its own sandbox."))
+    paths = (item.path for item in source.items if "/.git/" not in f"/{item.path}/")
+    tracked = {f"{WORKSPACE}/{path}" for path in paths}
+    return str(source.root), Furnishing(source.ignore, tracked, source.items)
+
+
+def _reporter(emit: Observer) -> Report:
+    return lambda status: emit(Working(status))
+
+
+def _tracked(index: Index) -> dict[str, Entry]:
+    return {path: entry for path, entry in index.below(WORKSPACE) if entry.tracked}
+
+
+def _drift(known: Index, found: Index) -> list[Change]:
+    """How a copy's tracked files differ from what the receipts say of the original."""
+    before, after = _tracked(known), _tracked(found)
+    pairs = ((path, before.get(path), after.get(path)) for path in sorted({*before, *after}))
+    return [Change(path, old, new) for path, old, new in pairs if not same_file(old, new)]
+
+
+def _chained(
+    files: Iterable[Item], history: list[Item], wanted: dict[str, Entry]
+) -> Iterable[Item]:
+    yield from files
+    for item in history:
+        owner = f"/{item.path}".partition("/.git")[0]
+        if not owner or f"{WORKSPACE}{owner}" in wanted:
+            yield item
+
+
+def _ignore(_: object) -> None:
+    return None

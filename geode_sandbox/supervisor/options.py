@@ -1,0 +1,73 @@
+"""What a session was asked for. It is stored, so that `resume` goes on with the same options."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from geode_sandbox.config.policy import Policy, load_policy
+from geode_sandbox.config.settings import load_settings
+from geode_sandbox.config.toml_files import validated
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.models.catalog import DEFAULT_MODEL
+from geode_sandbox.tools.tool import FilledWord, Word
+
+MAX_TASK = 1_000_000
+
+
+def _variable_name(name: str) -> str:
+    if "=" in name:
+        raise ValueError("a variable's name cannot hold '='")
+    return name
+
+
+class Options(BaseModel, frozen=True, extra="forbid"):
+    image: str
+    env: dict[Annotated[FilledWord, AfterValidator(_variable_name)], Word] = {}
+    model: str | None = None
+    base_url: str | None = None
+    check: FilledWord | None = None
+    check_timeout: float = Field(600, gt=0, allow_inf_nan=False)
+    judge: Literal["none"] | None = None
+    budget: float | None = Field(None, gt=0, allow_inf_nan=False)
+    max_turns: int | None = Field(None, ge=1)
+    backend: Literal["docker"] = "docker"
+    keep: bool = False
+    title: str = ""
+    """What `ls` shows, where there is no task."""
+    task: str | None = None
+    """The first prompt, kept here so that a crash before the first checkpoint does not lose it."""
+
+    def overridden(self, changes: dict[str, Any]) -> "Options":
+        return validated(Options, {**self.model_dump(), **given(changes)}, "The options")
+
+
+def choose_options(**chosen: Any) -> Options:
+    return validated(Options, {"image": load_settings().image, **given(chosen)}, "The options")
+
+
+def choose_policy(name: str | os.PathLike[str] | None, **container: Any) -> Policy:
+    policy = load_policy(load_settings().policy if name is None else name)
+    return policy.overridden({"container": given(container)})
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def checked_task(task: str) -> str:
+    if not task.strip():
+        raise UsageError("The task is empty. Say what the agent should do.")
+    if len(task) > MAX_TASK:
+        raise UsageError(
+            f"The task is over {MAX_TASK:,} characters. Put the bulk of it in a file in the repo."
+        )
+    return task
+
+
+def default_model(model: str | None, base_url: str | None) -> tuple[str, str | None]:
+    """The configured address goes only with the configured model, and so only with its key."""
+    settings = load_settings()
+    if model is None and settings.model:
+        return settings.model, base_url or settings.base_url
+    return DEFAULT_MODEL if model is None else model, base_url

@@ -1,0 +1,134 @@
+"""Giving a session its container and its index: at the start, on reopening, or in replacement."""
+
+import asyncio
+import functools
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.files import Entry, Item
+from geode_sandbox.core.progress import Report
+from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.guest import pack, wire
+from geode_sandbox.guest.places import WORKSPACE
+from geode_sandbox.sandbox.channel import GuestFault
+from geode_sandbox.sandbox.container import Blueprint, Container
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.index import Index, to_entry
+from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
+from geode_sandbox.store.blobs import Kept
+from geode_sandbox.store.database import damaged
+from geode_sandbox.store.sessions import Sessions
+from geode_sandbox.store.surveys import Survey, load_survey, save_survey
+from geode_sandbox.supervisor.records import Records
+from geode_sandbox.tools.tracker import Tracker
+
+
+class Furnishing(NamedTuple):
+    """What a new container's workspace is to hold."""
+
+    ignore: IgnoreRules
+    tracked: set[str]
+    """Paths that are tracked whatever the ignore rules say."""
+    items: Iterable[Item] | None = None
+    like: Container | None = None
+    """One whose volumes, the workspace among them, are copied."""
+
+
+class Provisioner:
+    def __init__(self, records: Records, policy: Policy, engine: Engine, report: Report) -> None:
+        self.sandbox: Sandbox | None = None
+        """Set as soon as there is a container, so that the session can always clean it up."""
+        self._records, self._policy, self._engine, self._report = records, policy, engine, report
+
+    async def make(self, image: str, furnishing: Furnishing) -> tuple[Sandbox, Tracker]:
+        """A new container. The session's record turns to it only once its base is stored."""
+        self._report("Starting the container")
+        sandbox = await to_the_end(self._create(image))
+        if furnishing.like:
+            await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
+        # The key is read, and its library imported, while the engine works.
+        await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
+        survey = load_survey(self._records.state, self._survey_key(image))
+        survey = survey or await self._survey(sandbox, image)
+        sandbox.scope, pristine = survey.scope, _image_index(survey.listing)
+        tracker = Tracker(sandbox, Index(pristine), furnishing.ignore)
+        tracker.index.once_tracked = set(furnishing.tracked)
+        self._report("Copying the workspace")
+        deposit = self._records.log.deposit(room=None)
+        try:
+            sent: dict[str, Kept] = {}
+            items = furnishing.items
+            body = None if items is None else tracker.send(items, WORKSPACE, deposit, sent)
+            outcome = await sandbox.begin(pristine.folders(), body)
+            findings = await tracker.examine(outcome, deposit, sent)
+            tracker.accept(findings)
+            tracker.index.once_tracked = {p for p in furnishing.tracked if not tracker.index.get(p)}
+            base = {
+                "after": self._records.log.count,
+                "states": findings.states,
+                "absent": sorted(tracker.index.once_tracked),
+                "ignore": furnishing.ignore.files,
+                "head": findings.head,
+            }
+            identity = {"image": image, "container": sandbox.container.id, "epoch": sandbox.epoch}
+            await in_thread(deposit.commit)
+            await in_thread(lambda: self._records.update(base, **identity))
+        finally:
+            deposit.discard()
+        return sandbox, tracker
+
+    def recall(self) -> tuple[Sandbox, Tracker]:
+        """The session's own container, not yet reached, and its index as the receipts leave it."""
+        record, state = self._records.record, self._records.state
+        sandbox = self._sandbox_for(Container(self._engine, record.container))
+        survey, base = (
+            load_survey(state, self._survey_key(record.image)),
+            Sessions(state).base(record),
+        )
+        if survey is None:
+            raise damaged(state.receipts.path, f"the survey of {record.id}'s image is missing")
+        sandbox.scope, sandbox.epoch = survey.scope, record.epoch
+        tracker = Tracker(sandbox, Index(_image_index(survey.listing)), IgnoreRules(base["ignore"]))
+        tracker.index.update((path, entry and Entry(*entry)) for path, entry in base["states"])
+        tracker.index.once_tracked.update(base["absent"])
+        tracker.head = base["head"]
+        for receipt in self._records.log.with_changes(base["after"]):
+            tracker.index.replay(receipt.changes)
+            tracker.head = receipt.git_head["after"] if receipt.git_head else tracker.head
+        return sandbox, tracker
+
+    async def _create(self, image: str) -> Sandbox:
+        record, owner = self._records.record, self._records.state.owner
+        blueprint = Blueprint(record.id, owner, image, record.environment, self._policy.container)
+        return self._sandbox_for(await self._engine.run(Container.create, self._engine, blueprint))
+
+    def _sandbox_for(self, container: Container) -> Sandbox:
+        record = self._records.record
+        environment = {**record.environment, **record.options["env"]}
+        self.sandbox = Sandbox(
+            container, self._policy.container, record.user, environment, self._report
+        )
+        return self.sandbox
+
+    async def _survey(self, sandbox: Sandbox, image: str) -> Survey:
+        self._report("Listing the image's files, once for this image")
+        outcome = await sandbox.survey()
+        try:
+            _image_index(outcome.listing)
+        except wire.WireError as error:
+            raise GuestFault(error) from error
+        survey = Survey(list(outcome.scope), outcome.listing)
+        save_survey(self._records.state, self._survey_key(image), survey)
+        return survey
+
+    def _survey_key(self, image: str) -> str:
+        return f"{image} {self._records.record.user}"
+
+
+@functools.lru_cache(8)
+def _image_index(listing: bytes) -> Index:
+    index = Index()
+    index.update((record.path, to_entry(record)) for record in pack.read_listing(listing))
+    return index

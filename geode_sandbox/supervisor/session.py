@@ -1,0 +1,230 @@
+"""A session: one container, the gates in front of it, and the records of what it did."""
+
+import io
+import os
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.core.errors import CallFailed, EngineError, UsageError
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.results import CallResult, RunResult
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.channel import Sink
+from geode_sandbox.sandbox.packing import land_pack
+from geode_sandbox.sandbox.workspace.landing import Landing
+from geode_sandbox.supervisor import applying, lifecycle, restoring
+from geode_sandbox.supervisor.lifecycle import Watchers, Wiring
+from geode_sandbox.supervisor.options import choose_options, choose_policy
+from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.gates import Call
+from geode_sandbox.tools.plan import OPERATOR_TOOLS
+
+MAX_READ_BYTES = 2 * 2**30
+
+StrPath = str | os.PathLike[str]
+
+
+class Session:
+    """Get one from `Session.open`, `Session.resume` or `session.fork`."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        repo: StrPath | None = None,
+        image: str | None = None,
+        policy: StrPath | None = None,
+        allow: Sequence[str] = (),
+        *,
+        memory: str | int | None = None,
+        cpus: float | None = None,
+        id: str | None = None,
+        approver: Approver | None = None,
+        on_event: Observer | None = None,
+        **options: Any,
+    ) -> AsyncIterator["Session"]:
+        """Start a container. Leaving the block removes it, or with `keep=True` stops it.
+
+        `options` are the other options of `run`: model, base_url, env, check, check_timeout,
+        judge, budget, max_turns and keep.
+        """
+        if allow:
+            raise UsageError("A container has no network, so `allow` must be empty.")
+        chosen = choose_options(image=image, **options)
+        rules = choose_policy(policy, memory=memory, cpus=cpus)
+        folder = None if repo is None else Path(repo)
+        async with lifecycle.start(
+            id, folder, chosen, rules, Watchers(approver, on_event)
+        ) as wiring:
+            yield cls(wiring)
+
+    @classmethod
+    @asynccontextmanager
+    async def resume(
+        cls,
+        id: str | None = None,
+        *,
+        rebuild: bool = False,
+        approver: Approver | None = None,
+        on_event: Observer | None = None,
+        **options: Any,
+    ) -> AsyncIterator["Session"]:
+        """Open a session again, with its own options unless others are given.
+
+        A call that was running when its supervisor died is waited for, and never run again.
+        `rebuild` allows a new container where the old one is gone.
+        """
+        async with lifecycle.reopen(id, options, Watchers(approver, on_event), rebuild) as wiring:
+            yield cls(wiring)
+
+    @asynccontextmanager
+    async def fork(
+        self, at: int | None = None, *, id: str | None = None, keep: bool = False
+    ) -> AsyncIterator["Session"]:
+        """A new session with a copy of the conversation and of the container's files.
+
+        With `at`, its workspace is as this one's was just after that receipt.
+        """
+        log = self._wiring.records.log
+        await self._wiring.recorder.look(thorough=True)
+        if at is not None:
+            log.check_number(at, lowest=0)
+        async with lifecycle.branch(self._wiring, id, keep) as wiring:
+            fork = Session(wiring)
+            if at is not None and at < log.count:
+                await fork._restore(at, *restoring.state_after(log, at))
+            yield fork
+
+    @property
+    def id(self) -> str:
+        return self._wiring.records.record.id
+
+    @property
+    def receipts(self) -> list[Receipt]:
+        return list(self._wiring.records.log.closed())
+
+    @property
+    def last_run(self) -> RunResult:
+        """How the last turn ended, even where it was cancelled."""
+        return self._wiring.agent.result()
+
+    async def call(self, tool: str, /, **arguments: Any) -> CallResult:
+        """Run one of the agent's tools. A refusal is a result, not an exception."""
+        return await self._wiring.executor.run(Call(tool, arguments, self._wiring.plan))
+
+    async def run(self, task: str | None = None) -> RunResult:
+        """Have the model carry out a task. With none, it goes on with an unfinished one."""
+        return await self._wiring.agent.run(task)
+
+    async def exec(
+        self,
+        *argv: str,
+        timeout: float | None = None,
+        stdin: AsyncIterable[bytes] | None = None,
+        stdout: Sink | None = None,
+        stderr: Sink | None = None,
+    ) -> CallResult:
+        """Run one program in a fresh process. Output with no sink of its own is in the result."""
+        gathered = _Gathered()
+        streams = {
+            "stdin": stdin,
+            "stdout": stdout or gathered.add,
+            "stderr": stderr or gathered.add,
+        }
+        result = await self._operate("exec", argv=list(argv), timeout=timeout, **streams)
+        return replace(result, output=result.output + gathered.value().decode(errors="replace"))
+
+    async def terminal(self, **streams: Any) -> CallResult:
+        """An interactive bash, under one receipt. It is what the `shell` command runs."""
+        return await self._operate("shell", **streams)
+
+    async def write_bytes(self, path: str, data: bytes) -> CallResult:
+        return await self._transfer("write_bytes", path=path, size=len(data), data=bytes(data))
+
+    async def read_bytes(self, path: str) -> bytes:
+        gathered = _Gathered()
+        await self._transfer("read_bytes", path=path, limit=MAX_READ_BYTES, sink=gathered.add)
+        return gathered.value()
+
+    async def upload(self, source: StrPath, path: str) -> CallResult:
+        """Make `path` a copy of a host file, or merge a host folder into it."""
+        if not os.path.isfile(source) and not os.path.isdir(source):
+            raise UsageError(f"{source} is not a file or a folder. Check the path.")
+        return await self._transfer("upload", source=os.fspath(source), path=path)
+
+    async def download(self, path: str, destination: StrPath) -> list[str]:
+        """The reverse of `upload`. Gives the links that were skipped for pointing outside."""
+        with Landing(Path(destination)) as landing, ExitStack() as files:
+            feed = land_pack(landing, files)
+            await self._transfer("download", path=path, sink=lambda d: in_thread(partial(feed, d)))
+        return landing.skipped
+
+    async def changes(self) -> list[Change]:
+        """The net change to the workspace's files that are not ignored."""
+        with suppress(EngineError):  # With the container gone, the receipts are all there is.
+            await self._wiring.recorder.look(thorough=True)
+        return self._wiring.records.workspace_changes().files
+
+    async def diff(self) -> bytes:
+        """The changes as a git patch."""
+        changes, out = await self.changes(), io.BytesIO()
+        await in_thread(lambda: self._wiring.records.write_patch(changes, out))
+        return out.getvalue()
+
+    async def apply(self, only: Sequence[str] = (), branch: str | None = None) -> applying.Applied:
+        """Write the changes into the repo, all or none, or commit them to a new branch."""
+        await self.changes()
+        return await in_thread(lambda: applying.apply(self._wiring.records, only, branch))
+
+    async def undo(self, to: int | None = None) -> CallResult:
+        """Put the workspace back as it was just after receipt `to`, or before the last change."""
+        log = self._wiring.records.log
+        await self._wiring.recorder.look(thorough=True)
+        to = restoring.before_last_change(log) if to is None else to
+        log.check_number(to, lowest=0)
+        return await self._restore(to, *restoring.state_after(log, to))
+
+    async def _restore(self, to: int, wanted: restoring.Wanted, others: list[Change]) -> CallResult:
+        index = self._wiring.recorder.closer.tracker.index
+        items = restoring.items_for(wanted, index, self._wiring.records.log.blobs)
+        result = await self._operate("undo", to=to, items=items)
+        notes = [*result.notes, *restoring.left_alone(others)]
+        if missed := restoring.not_restored(wanted, index):
+            notes.append(f"Not restored: {restoring.listed(missed, 100)}")
+        return replace(result, status="error" if missed else result.status, notes=notes)
+
+    async def _operate(self, tool: str, **arguments: Any) -> CallResult:
+        return await self._wiring.executor.run(Call(tool, arguments, OPERATOR_TOOLS))
+
+    async def _transfer(self, tool: str, **arguments: Any) -> CallResult:
+        result = await self._operate(tool, **arguments)
+        if result.status != "ok":
+            raise CallFailed(f"{tool} failed: {' '.join([result.output, *result.notes]).strip()}")
+        return result
+
+
+class _Gathered:
+    def __init__(self) -> None:
+        self._pieces: list[bytes] = []
+        self._size = 0
+
+    async def add(self, data: bytes) -> None:
+        self._size += len(data)
+        if self._size > MAX_READ_BYTES:
+            raise CallFailed(
+                f"More than {MAX_READ_BYTES} bytes would be held in memory. "
+                "Use `download`, or give `exec` a `stdout` to stream to."
+            )
+        self._pieces.append(data)
+
+    def value(self) -> bytes:
+        return b"".join(self._pieces)

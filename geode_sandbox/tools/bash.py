@@ -1,0 +1,31 @@
+"""bash: a command in the session's persistent shell."""
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.tool import DEFAULT_TIMEOUT, MAX_OUTPUT, Effect, Order, Tool, Word
+
+
+class Bash(Tool):
+    name = "bash"
+    description = (
+        "Run a command in one persistent bash: the directory, variables and functions carry over "
+        "to the next call, while `set` options, traps and redirections do not. Stdin is empty and "
+        "there is no terminal. Returns stdout and stderr in order, the exit code, and the files "
+        "that changed. Long output is cut in the middle and saved to a file. Start a service with "
+        "`&`: the call returns at once and the service keeps running. At the time-out, everything "
+        "that the command started is killed."
+    )
+
+    command: Word
+    timeout: float = Field(DEFAULT_TIMEOUT, gt=0, le=3600, description="Seconds.")
+
+    def effect(self) -> Effect:
+        return "execute"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return WHOLE_WORKSPACE, Claim("shell", True)
+
+    def order(self, policy: Policy) -> Order:
+        return Order({"do": "shell", "command": self.command, "limit": MAX_OUTPUT}, self.timeout)

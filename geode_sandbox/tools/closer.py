@@ -1,0 +1,112 @@
+"""Closing a receipt: from what the guest reported to a signed record."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from geode_sandbox.core.receipts import BACKGROUND, MAX_OUTPUT, Receipt, State
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.core.text import cut
+from geode_sandbox.guest.places import ENGINE_FILES
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.store.blobs import Deposit, Kept
+from geode_sandbox.store.receipts import ReceiptLog
+from geode_sandbox.tools import notes
+from geode_sandbox.tools.plan import AGENT_TOOLS
+from geode_sandbox.tools.tracker import Findings, Tracker
+
+
+class Closer:
+    def __init__(self, log: ReceiptLog, tracker: Tracker, redactor: Redactor, room: int) -> None:
+        """`room` is how many more bytes of content the session may store."""
+        self.log, self.tracker = log, tracker
+        self.news: list[str] = []
+        """What happened between calls, for the next result's notes."""
+        self._redactor, self._room = redactor, room
+
+    @contextmanager
+    def deposit(self) -> Iterator[Deposit]:
+        deposit = self.log.deposit(self._room)
+        try:
+            yield deposit
+        finally:
+            deposit.discard()
+            self._room -= deposit.charged
+
+    async def commit(
+        self, receipt: Receipt, outcome: Outcome, deposit: Deposit, sent: dict[str, Kept]
+    ) -> None:
+        if outcome.status in ("never_ran", "moved", "unquiet"):
+            return self.log.close(receipt, "abandoned")
+        findings = await self._examine(receipt, outcome, deposit, sent)
+        self._describe(receipt, outcome)
+        return await self._store(receipt, "committed", findings, deposit)
+
+    async def background(self, outcome: Outcome, *, restarted: bool = False) -> None:
+        """Changes that no call made get a receipt of their own."""
+        receipt = Receipt(tool=BACKGROUND, outcome="ok")
+        with self.deposit() as deposit:
+            findings = await self._examine(receipt, outcome, deposit, {}, restarted)
+            if receipt.changes:
+                await self._store(receipt, "committed", findings, deposit)
+                self.news.append(f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}")
+            else:
+                self.tracker.accept(findings)
+
+    async def uncertain(self, receipt: Receipt, outcome: Outcome) -> None:
+        """`outcome` is of a later look at the container, which is all that is left to go by."""
+        with self.deposit() as deposit:
+            findings = await self._examine(receipt, outcome, deposit, {}, restarted=True)
+            receipt.notes.insert(0, notes.LOST)
+            await self._store(receipt, "uncertain", findings, deposit)
+
+    async def _examine(
+        self,
+        receipt: Receipt,
+        outcome: Outcome,
+        deposit: Deposit,
+        sent: dict[str, Kept],
+        restarted: bool = False,
+    ) -> Findings:
+        findings = await self.tracker.examine(outcome, deposit, sent)
+        receipt.changes, receipt.unseen = findings.changes, findings.unseen
+        if restarted:  # The engine writes these anew at each start.
+            receipt.changes = [each for each in receipt.changes if each.path not in ENGINE_FILES]
+        if findings.head != self.tracker.head:
+            receipt.git_head = {"before": self.tracker.head, "after": findings.head}
+        receipt.notes = notes.about_receipt(receipt)
+        return findings
+
+    def _describe(self, receipt: Receipt, outcome: Outcome) -> None:
+        if outcome.status == "ok" and (tool := AGENT_TOOLS.tools.get(receipt.tool)):
+            outcome = tool.show(outcome)
+        if outcome.status == "timeout" or outcome.status == "cancelled":
+            receipt.outcome = outcome.status
+        else:
+            failed = outcome.status == "failed" or outcome.exit_code or outcome.failures
+            receipt.outcome = "failed" if failed else "ok"
+        failures = "".join(f"{path}: {why}\n" for path, why in (outcome.failures or {}).items())
+        receipt.exit_code = outcome.exit_code
+        receipt.output = cut(self._redactor.text(outcome.output + failures), MAX_OUTPUT - 100)
+        receipt.processes = self._redactor.data([each.model_dump() for each in outcome.processes])
+        receipt.notes = self._redactor.data([*notes.about_outcome(outcome), *receipt.notes])
+        if outcome.path:
+            receipt.locks = [k.replace("path:/ ", f"path:{outcome.path} ") for k in receipt.locks]
+
+    async def _store(
+        self, receipt: Receipt, state: State, findings: Findings, deposit: Deposit
+    ) -> None:
+        if deposit.is_heavy:
+            await in_thread(lambda: self.log.close(receipt, state, deposit))
+        else:
+            self.log.close(receipt, state, deposit)
+        self.tracker.accept(findings)
+
+
+def give_up(log: ReceiptLog, receipt: Receipt) -> None:
+    """Close a receipt whose container cannot be asked, or even looked at."""
+    if receipt.state == "prepared":
+        log.close(receipt, "abandoned")
+    elif receipt.state == "dispatched":
+        receipt.unseen, receipt.notes = ["/"], [notes.LOST]
+        log.close(receipt, "uncertain")

@@ -1,0 +1,32 @@
+"""edit_file: replace some exact text."""
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.text import counted
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.tool import FileTool, FilledText, FilledWord, Order, Text
+
+
+class EditFile(FileTool):
+    name = "edit_file"
+    description = (
+        "Replace exact text in a file, and leave every other byte as it is. `old` must match once, "
+        "whitespace included; a miss changes nothing and shows the nearest match. Both texts are "
+        "literal. In a CRLF file, write line ends as plain newlines."
+    )
+    writes = True
+
+    path: FilledWord
+    old: FilledText
+    new: Text
+    all: bool = Field(False, description="Replace every match.")
+
+    def order(self, policy: Policy) -> Order:
+        fields = {"old": self.old, "new": self.new, "all": self.all}
+        return Order(self.request("edit", self.path, policy, **fields))
+
+    @classmethod
+    def show(cls, outcome: Outcome) -> Outcome:
+        output = f"Replaced {counted(outcome.count, 'match')} in {outcome.path}."
+        return outcome.model_copy(update={"output": output})

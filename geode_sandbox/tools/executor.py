@@ -1,0 +1,243 @@
+"""The way of a call: gates, receipt, locks, the guest, and one result."""
+
+import asyncio
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from geode_sandbox.core.errors import EngineError, StorageError
+from geode_sandbox.core.events import CallEnded, CallStarted, Observer
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.results import CallResult, Status
+from geode_sandbox.core.text import cut
+from geode_sandbox.guest import wire
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.store.journal import Journal
+from geode_sandbox.tools import notes
+from geode_sandbox.tools.gates import Call, Context, Refusal, pass_gates
+from geode_sandbox.tools.locks import LockTable, Ticket
+from geode_sandbox.tools.read_file import MAX_IMAGE
+from geode_sandbox.tools.recorder import Recorder
+from geode_sandbox.tools.tool import Order
+
+_MAX_RECORDED_ARGUMENT = 16 * 1024
+_MAX_OUTPUT = 300_000
+_STATUSES: dict[str | None, Status] = {"ok": "ok", "timeout": "timeout"}
+
+
+class Executor:
+    def __init__(
+        self,
+        context: Context,
+        recorder: Recorder,
+        journal: Journal,
+        redactor: Redactor,
+        observer: Observer | None,
+    ) -> None:
+        self.recorder = recorder
+        self._context, self._journal, self._redactor = context, journal, redactor
+        self._observer = observer
+        self._locks = LockTable()
+
+    async def run(self, call: Call) -> CallResult:
+        if refusal := await pass_gates(call, self._context):
+            return self._refuse(call, refusal)
+        order = call.tool.order(self._context.policy)
+        return await self._execute(call, order, self._locks.join(call.tool.claims()), order.timeout)
+
+    async def run_batch(self, calls: Sequence[Call]) -> dict[str, CallResult]:
+        """Calls that conflict run in the order given, and the others together."""
+        if len(calls) == 1:
+            return {calls[0].operation: await self.run(calls[0])}
+        results: dict[str, CallResult] = {}
+
+        async def execute(call: Call, order: Order, ticket: Ticket, patience: float) -> None:
+            results[call.operation] = await self._execute(call, order, ticket, patience)
+
+        # A call may wait as long as those before it in its own batch may run.
+        patience = 0.0
+        async with asyncio.TaskGroup() as tasks:
+            for call in calls:
+                if refusal := await pass_gates(call, self._context):
+                    results[call.operation] = self._refuse(call, refusal)
+                    continue
+                order = call.tool.order(self._context.policy)
+                ticket = self._locks.join(call.tool.claims())
+                patience += order.timeout or 0
+                tasks.create_task(execute(call, order, ticket, patience)).add_done_callback(
+                    ticket.leave  # A task that is cancelled before it starts runs no `finally`.
+                )
+        return results
+
+    async def raise_if_broken(self, results: Sequence[CallResult]) -> None:
+        """A loop must not go on with a container or a store that is past recovery."""
+        for result in results:
+            if result.error_type == "receipt_unavailable":
+                raise StorageError(result.output)
+        await self.recorder.make_ready()
+
+    def take_news(self) -> list[str]:
+        """What has happened between calls since this was last asked."""
+        closer = self.recorder.closer
+        news, closer.news = closer.news, []
+        return news
+
+    async def _execute(
+        self, call: Call, order: Order, ticket: Ticket, patience: float | None
+    ) -> CallResult:
+        receipt = None if call.tool.effect() == "read" else self._prepare(call)
+        began = time.perf_counter()
+        try:
+            while True:
+                await self._take_locks(ticket, order, receipt, patience)
+                began = time.perf_counter()
+                if self._observer:
+                    self._observer(CallStarted(call.name, self._recorded(call.final_arguments)))
+                result = await (
+                    self._change(receipt, order) if receipt else self._read(call, order)
+                )
+                if result:
+                    break
+                # A link moved between the resolving of the path and its use.
+                ticket.leave()
+                ticket = self._locks.join(call.tool.claims())
+                del order.request["locked"]
+        except TimeoutError:
+            reason = "Other calls held its locks until its time ran out. It did not run."
+            result = CallResult("timeout", reason, error_type="lock_timeout")
+        except (EngineError, StorageError) as error:
+            result = _unavailable(error, receipt)
+        except asyncio.CancelledError:
+            self._report(call, call.final_arguments, CallResult("error", "Cancelled."), began)
+            raise
+        finally:
+            ticket.leave()
+            if receipt and receipt.state == "prepared" and self.recorder.log.is_open(receipt):
+                with suppress(StorageError):  # It never ran, and `resume` will say so.
+                    self.recorder.log.close(receipt, "abandoned")
+        if news := self.take_news():
+            result = replace(result, notes=[*news, *result.notes])
+        return self._report(call, call.final_arguments, result, began)
+
+    async def _take_locks(
+        self, ticket: Ticket, order: Order, receipt: Receipt | None, patience: float | None
+    ) -> None:
+        """A file call claims every path until, and unless, its own has to be resolved."""
+        resolves = "path" in order.request and ticket.path_is_contended
+        if resolves or not ticket.is_granted:
+            if receipt:
+                self.recorder.log.open(receipt, "prepared")
+            async with asyncio.timeout(patience):
+                if resolves:
+                    await self._resolve(ticket, order)
+                await ticket.granted()
+        if receipt:
+            receipt.locks = [str(claim) for claim in ticket.claims]
+
+    async def _resolve(self, ticket: Ticket, order: Order) -> None:
+        await ticket.paths_are_steady()
+        if self.recorder.sandbox.is_connected:
+            request = {"do": "resolve", "path": order.request["path"]}
+            if path := (await self.recorder.sandbox.ask(request)).path:
+                order.request["locked"] = path
+                ticket.narrow(path)
+
+    async def _read(self, call: Call, order: Order) -> CallResult | None:
+        if not self.recorder.sandbox.is_connected:
+            await self.recorder.make_ready()
+        image = bytearray()
+
+        async def gather(data: bytes) -> None:
+            image.extend(data)
+            if len(image) > MAX_IMAGE:
+                raise wire.WireError("it sent an image that is too large")
+
+        request = {**order.request, "timeout": order.timeout}
+        outcome = await self.recorder.sandbox.ask(request, data=order.data or gather)
+        if outcome.status == "moved" and "locked" in request:
+            return None
+        if outcome.status == "ok":
+            outcome = call.tool.show(outcome)
+        return self._read_result(outcome, [bytes(image)] if outcome.media_type else [])
+
+    def _read_result(self, outcome: Outcome, images: list[bytes]) -> CallResult:
+        status = "error" if outcome.exit_code else _STATUSES.get(outcome.status, "error")
+        output = self._redactor.text(cut(outcome.output, _MAX_OUTPUT))
+        return CallResult(status, output, notes.about_outcome(outcome), outcome.exit_code, images)
+
+    async def _change(self, receipt: Receipt, order: Order) -> CallResult | None:
+        closed = await self.recorder.run(receipt, order)
+        return None if closed is None else result_of(closed)
+
+    def _prepare(self, call: Call) -> Receipt:
+        return Receipt(
+            operation=call.operation,
+            tool=call.name,
+            effect=call.tool.effect(),
+            arguments=self._recorded(call.final_arguments),
+            arguments_sha256=call.fingerprint,
+            decision=f"allowed: {call.ruling.rule}",
+            step=call.step,
+            call_id=call.call_id,
+        )
+
+    def _recorded(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: cut(value, _MAX_RECORDED_ARGUMENT) if isinstance(value, str) else value
+            for name, value in self._redactor.data(arguments).items()
+        }
+
+    def _refuse(self, call: Call, refusal: Refusal) -> CallResult:
+        status: Status = "error" if refusal.error_type == "invalid_tool_input" else "denied"
+        result = CallResult(status, refusal.reason, error_type=refusal.error_type)
+        # A Python caller's arguments can be any objects at all.
+        arguments = json.loads(json.dumps(call.arguments, default=repr, skipkeys=True))
+        return self._report(call, arguments, result, time.perf_counter())
+
+    def _report(
+        self, call: Call, arguments: dict[str, Any], result: CallResult, began: float
+    ) -> CallResult:
+        seconds, receipt = time.perf_counter() - began, result.receipt
+        arguments = receipt.arguments if receipt else self._recorded(arguments)
+        self._journal.note(
+            "call",
+            tool=call.name,
+            arguments=arguments,
+            status=result.status,
+            error_type=result.error_type,
+            seconds=seconds,
+            receipt=receipt and receipt.number,
+            output=None if receipt else cut(result.output, 2000),
+        )
+        if self._observer:
+            self._observer(CallEnded(call.name, arguments, result, seconds))
+        return result
+
+
+def result_of(receipt: Receipt) -> CallResult:
+    """The same whether the receipt has just closed or is read back after a crash."""
+    if receipt.state == "abandoned":
+        reason = "The call was interrupted before it started. It did not run."
+        return CallResult("error", reason, receipt=receipt, error_type="interrupted")
+    if receipt.state != "committed":
+        error_type = "effect_outcome_uncertain"
+        return CallResult("uncertain", "", receipt.notes, receipt=receipt, error_type=error_type)
+    status = _STATUSES.get(receipt.outcome, "error")
+    return CallResult(status, receipt.output, receipt.notes, receipt.exit_code, receipt=receipt)
+
+
+def _unavailable(error: EngineError | StorageError, receipt: Receipt | None) -> CallResult:
+    if receipt and receipt.state not in ("prepared", "abandoned"):
+        return CallResult(
+            "uncertain",
+            str(error),
+            ["The call was sent, and its outcome is not on record. It will not be run again."],
+            receipt=receipt,
+            error_type="effect_outcome_uncertain",
+        )
+    error_type = "sandbox_unavailable" if isinstance(error, EngineError) else "receipt_unavailable"
+    return CallResult("error", f"{error} The call did not run.", error_type=error_type)

@@ -1,0 +1,101 @@
+"""The git commands that run no other program, for a policy without bash and for plain reads."""
+
+import re
+
+from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.guest.places import PROGRAMS
+
+_DIFF = (
+    "-p --patch -s --no-patch --stat --shortstat --numstat --summary --name-only --name-status -U= "
+    "--unified -w -b -M -R --diff-filter --word-diff --no-color --binary --check"
+)
+_HISTORY = (
+    f"{_DIFF} -n= --max-count --oneline --format --pretty --graph --decorate --all --reverse "
+    "--since --until --author --grep -S= -G= -L= --follow --first-parent --merges --no-merges "
+    "--date --abbrev-commit"
+)
+# Options are matched in full, since git would take `--out` for `--output`. A short one that ends
+# in `=` may have its value joined to it.
+_READS = {
+    "log": _HISTORY,
+    "show": _HISTORY,
+    "ls-files": "-c --cached -o --others -s --stage --exclude-standard",
+    "ls-tree": "-r -d -l --name-only",
+    "rev-parse": "--short --verify --abbrev-ref --show-toplevel --is-inside-work-tree",
+    "rev-list": "--count -n= --max-count --all",
+    "merge-base": "--is-ancestor",
+    "cat-file": "-p -t -s -e",
+}
+# `status`, `diff` and `blame` are here because they can refresh the index or run a filter.
+_CHANGES = {
+    "status": "-s --short -b --branch --porcelain -u= --untracked-files --ignored",
+    "diff": f"{_DIFF} --cached --staged --exit-code --quiet",
+    "blame": "-L= -w -s",
+    "add": "-A --all -u --update -f --force -N --intent-to-add",
+    "rm": "-r -f --force --cached -q --quiet",
+    "mv": "-f --force",
+    "commit": "-m= --message -a --all -q --quiet --amend --no-edit --allow-empty",
+    "branch": "-a --all -v -d -D -m --list --show-current",
+    "tag": "-l --list -d -a -m=",
+    "switch": "-c --create --detach -q --quiet",
+    "checkout": "-b --detach -q --quiet",
+    "restore": "--staged --worktree --source",
+    "reset": "--soft --mixed --hard -q --quiet",
+    "revert": "--no-edit --no-commit --abort --continue",
+    "cherry-pick": "--no-commit --abort --continue",
+    "merge": "--no-edit --no-ff --ff-only --abort -m=",
+    "stash": "-m= -u --include-untracked -q --quiet -p --stat",
+}
+_OPTIONS = {name: set(options.split()) for name, options in (_READS | _CHANGES).items()}
+
+_NO_PROGRAMS = (
+    *("core.fsmonitor=false", "core.hooksPath=/dev/null", "log.showSignature=false"),
+    *("gpg.program=/dev/null", "gpg.ssh.program=/dev/null", "gpg.x509.program=/dev/null"),
+    *("protocol.allow=never", "gc.auto=0", "maintenance.auto=false"),
+)
+# The file tools can write a repository's files anywhere but in a `.git`, and the user's own config.
+_OWN_CONFIG = {
+    "GIT_DIR": f"{WORKSPACE}/.git",
+    "GIT_WORK_TREE": WORKSPACE,
+    "GIT_CONFIG_GLOBAL": "/dev/null",
+    "GIT_CONFIG_NOSYSTEM": "1",
+}
+_IDENTITY = "user.name=geode-sandbox", "user.email=agent@geode-sandbox.invalid"
+
+
+def only_reads(args: list[str]) -> bool:
+    return args[0] in _READS and objection(args) is None
+
+
+def objection(args: list[str]) -> str | None:
+    if args[0] not in _OPTIONS:
+        return f"Without bash, git takes only these subcommands: {', '.join(sorted(_OPTIONS))}."
+    allowed = _OPTIONS[args[0]]
+    # Even after `--`, which an option before it could take as its value.
+    for word in args[1:]:
+        if word.startswith("-") and not _is_allowed(word, allowed):
+            options = " ".join(sorted(option.rstrip("=") for option in allowed))
+            return f"Without bash, `git {args[0]}` does not take {word!r}. It takes: {options}."
+    return None
+
+
+def confined(args: list[str], *, own_config: bool) -> tuple[list[str], dict[str, str]]:
+    """The command line and the variables with which git runs nothing else."""
+    settings = (*_NO_PROGRAMS, *(_IDENTITY if own_config else ()))
+    plain = ["--no-ext-diff", "--no-textconv"] if args[0] in ("log", "show", "diff") else []
+    argv = [f"{PROGRAMS}/git", *(word for each in settings for word in ("-c", each))]
+    variables = _OWN_CONFIG if own_config else {}
+    return [*argv, args[0], *plain, *args[1:]], {"GIT_EDITOR": ":", **variables}
+
+
+def _is_allowed(word: str, allowed: set[str]) -> bool:
+    if word.startswith("--"):
+        return word == "--" or word.partition("=")[0] in allowed
+    if re.fullmatch(r"-\d*", word):
+        return True
+    for letter in word[1:]:
+        if f"-{letter}=" in allowed:
+            return True
+        if f"-{letter}" not in allowed:
+            return False
+    return True

@@ -1,0 +1,32 @@
+"""glob: find paths by name."""
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Word
+
+_MAX_PATHS = 100
+
+
+class Glob(FileTool):
+    name = "glob"
+    description = (
+        f"List up to {_MAX_PATHS} paths that match a pattern, such as `**/*.py` or "
+        "`src/*.{c,h}`. `**` does not enter .git, node_modules, .venv or __pycache__."
+    )
+
+    pattern: FilledWord
+    path: Word = Field(".", description="The folder to start in.")
+
+    def order(self, policy: Policy) -> Order:
+        fields = {"pattern": self.pattern, "limit": _MAX_PATHS}
+        return Order(self.request("glob", self.path, policy, **fields))
+
+    @classmethod
+    def show(cls, outcome: Outcome) -> Outcome:
+        lines = [path.removeprefix(f"{WORKSPACE}/") for path in outcome.paths]
+        if outcome.count > len(lines):
+            lines.append(f"[Cut: {len(lines)} of {outcome.count} paths. Narrow the pattern.]")
+        return outcome.model_copy(update={"output": "\n".join(lines) or "[No paths match.]"})

@@ -1,0 +1,61 @@
+"""grep: search inside files, with the toolbox's ripgrep."""
+
+import itertools
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.guest.places import PROGRAMS
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.locks import ANY_READ, Claim
+from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word
+
+_MAX_FILES = 50
+_TROUBLE = 2
+_OPTIONS = [
+    *("--no-config", "--hidden", "--no-require-git", "--crlf", "--line-number", "--with-filename"),
+    *("--null", "--max-columns=200", "--max-columns-preview", "--no-heading", "--color=never"),
+]
+
+
+class Grep(Tool):
+    name = "grep"
+    description = (
+        "Search file contents with a regular expression (ripgrep's syntax; start it with `(?i)` to "
+        f"ignore case). Gives path:line:text for up to {_MAX_FILES} files. Skips binary files and "
+        "what .gitignore names."
+    )
+
+    pattern: FilledWord
+    path: Word = Field(".", description="A file or a folder.")
+    glob: Word = Field("", description="Only files that match this, such as `*.py`.")
+
+    def effect(self) -> Effect:
+        return "read"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return ANY_READ
+
+    def order(self, policy: Policy) -> Order:
+        globs = [f"--glob={glob}" for glob in (self.glob, "!.git") if glob]
+        argv = [f"{PROGRAMS}/rg", *_OPTIONS, *globs, f"--regexp={self.pattern}", "--"]
+        path = self.path if self.path not in ("", "-") else f"./{self.path}"
+        request = {"argv": [*argv, path], "searches": path, "limit": 8 * MAX_OUTPUT}
+        return Order({"do": "program", **request})
+
+    @classmethod
+    def show(cls, outcome: Outcome) -> Outcome:
+        rows = [line.partition("\0") for line in outcome.output.split("\n") if line]
+        matches = sorted((row for row in rows if row[1]), key=lambda row: row[0])
+        if outcome.exit_code == _TROUBLE and not matches:
+            return outcome
+        files = [list(group) for _, group in itertools.groupby(matches, lambda row: row[0])]
+        shown = (row for file in files[:_MAX_FILES] for row in file)
+        text = "".join(
+            f"{name.removeprefix('./')}:{rest.rstrip(chr(13))}\n" for name, _, rest in shown
+        )
+        if len(files) > _MAX_FILES or len(text) > MAX_OUTPUT:
+            text = text[: text.rfind("\n", 0, MAX_OUTPUT) + 1]
+            text += f"[Cut: {len(files)} or more files match. Narrow the search.]\n"
+        text += "".join(f"{row[0]}\n" for row in rows if not row[1])[:2000]
+        return outcome.model_copy(update={"output": text or "[No matches.]", "exit_code": None})

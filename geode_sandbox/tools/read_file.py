@@ -1,0 +1,43 @@
+"""read_file: lines of a text file, or an image."""
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.tool import FileTool, FilledWord, Order
+
+_MAX_LINES = 2000
+_MAX_TEXT = 100_000
+MAX_IMAGE = 3_750_000  # 5 MB as base64, which every provider takes.
+
+
+class ReadFile(FileTool):
+    name = "read_file"
+    description = (
+        f"Read a text file exactly as it is, up to {_MAX_LINES} lines at a time, or look at a PNG "
+        "or JPEG image. A relative path starts at the workspace, not at the shell's directory."
+    )
+
+    path: FilledWord
+    offset: int = Field(1, ge=0, description="The first line to read, counting from 1.")
+    limit: int = Field(_MAX_LINES, ge=1, description="How many lines.")
+
+    def order(self, policy: Policy) -> Order:
+        lines = {"offset": self.offset, "limit": min(self.limit, _MAX_LINES)}
+        sizes = {"max_text": _MAX_TEXT, "max_image": MAX_IMAGE}
+        return Order(self.request("read", self.path, policy, **lines, **sizes))
+
+    @classmethod
+    def show(cls, outcome: Outcome) -> Outcome:
+        first, last = outcome.skipped + 1, outcome.skipped + outcome.lines
+        if outcome.media_type:
+            label = f"[An image: {outcome.path}]"
+        elif outcome.clipped:
+            label = f"\n[Line {last} is cut at {_MAX_TEXT} characters. The next is {last + 1}.]"
+        elif outcome.more:
+            label = f"[Cut: these are lines {first} to {last}. Read on with offset={last + 1}.]"
+        elif not outcome.lines:
+            label = f"[The file ends at line {last}.]" if last else "[The file is empty.]"
+        else:
+            return outcome
+        return outcome.model_copy(update={"output": outcome.output + label})

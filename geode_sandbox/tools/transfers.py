@@ -1,0 +1,95 @@
+"""Bytes and trees that the operator moves in and out, under the file tools' rules."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, SkipValidation
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.guest import pack
+from geode_sandbox.sandbox.channel import Sink
+from geode_sandbox.sandbox.packing import list_tree
+from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.tool import FileTool, FilledWord, Order
+
+_TIMEOUT = 3600
+
+
+class _Transfer(FileTool):
+    @classmethod
+    def governed_by(cls) -> str | None:
+        return "write_file" if cls.writes else "read_file"
+
+
+class WriteBytes(_Transfer):
+    name = "write_bytes"
+    writes = True
+
+    path: FilledWord
+    size: int
+    data: bytes = Field(exclude=True)
+
+    def order(self, policy: Policy) -> Order:
+        request = self.request("write", self.path, policy, size=self.size)
+        return Order(request, _TIMEOUT, content=self.data)
+
+
+class ReadBytes(_Transfer):
+    name = "read_bytes"
+
+    path: FilledWord
+    limit: int
+    sink: Sink = Field(exclude=True)
+
+    def order(self, policy: Policy) -> Order:
+        request = self.request("get_bytes", self.path, policy, limit=self.limit)
+        return Order(request, _TIMEOUT, data=self.sink)
+
+
+class Upload(_Transfer):
+    name = "upload"
+    writes = True
+
+    source: str
+    path: FilledWord
+
+    def claims(self) -> tuple[Claim, ...]:
+        # It can place links, and so change what any other call's path means.
+        return (WHOLE_WORKSPACE,)
+
+    def order(self, policy: Policy) -> Order:
+        request = self.request("put", self.path, policy)
+        return Order(request, _TIMEOUT, items=list_tree(Path(self.source)))
+
+
+class Download(_Transfer):
+    name = "download"
+
+    path: FilledWord
+    sink: Sink = Field(exclude=True)
+
+    def order(self, policy: Policy) -> Order:
+        return Order(self.request("get", self.path, policy), _TIMEOUT, data=self.sink)
+
+
+class Undo(FileTool):
+    """Puts the workspace's tracked files back as they were just after a receipt."""
+
+    name = "undo"
+    writes = True
+
+    to: int
+    items: SkipValidation[Any] = Field(exclude=True)
+    """Gives the `Item`s. It is read only once the locks are held."""
+
+    @classmethod
+    def governed_by(cls) -> str | None:
+        return None
+
+    def claims(self) -> tuple[Claim, ...]:
+        return (WHOLE_WORKSPACE,)
+
+    def order(self, policy: Policy) -> Order:
+        request = {"do": "put", "path": WORKSPACE}
+        return Order(request, _TIMEOUT, items=self.items, item_flags=pack.EXACT)

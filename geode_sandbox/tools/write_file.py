@@ -1,0 +1,25 @@
+"""write_file: a file's whole content."""
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Text
+
+
+class WriteFile(FileTool):
+    name = "write_file"
+    description = (
+        "Create a file, with any folders above it, or replace all of its content. To change part "
+        "of a file, use edit_file. A relative path starts at the workspace."
+    )
+    writes = True
+
+    path: FilledWord
+    content: Text
+
+    def order(self, policy: Policy) -> Order:
+        data = self.content.encode("utf-8", "surrogateescape")
+        return Order(self.request("write", self.path, policy, size=len(data)), content=data)
+
+    @classmethod
+    def show(cls, outcome: Outcome) -> Outcome:
+        return outcome.model_copy(update={"output": f"Wrote {outcome.path}."})
