@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from geode_sandbox.config.folders import shipped
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS, parse_rule
 from geode_sandbox.config.toml_files import Table, read_toml, validated
 from geode_sandbox.core.errors import UsageError
 
@@ -44,7 +45,25 @@ def _tool_name(name: str) -> str:
     return name
 
 
+def _host(entry: str) -> str:
+    return str(parse_rule(entry))
+
+
+def _network_entry(entry: str) -> str:
+    return entry.lower() if entry.lower() in PACKAGE_CLIENTS else _host(entry)
+
+
+def _not_everyone(entry: str) -> str:
+    if parse_rule(entry).host == "*":
+        raise ValueError("a secret cannot be bound to every host. Name the hosts that may have it")
+    return entry
+
+
 Size = Annotated[int, BeforeValidator(_bytes), Field(gt=0, lt=2**62)]
+Host = Annotated[str, AfterValidator(_host)]
+NetworkEntry = Annotated[str, AfterValidator(_network_entry)]
+BoundHost = Annotated[Host, AfterValidator(_not_everyone)]
+SecretName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 ToolName = Annotated[str, AfterValidator(_tool_name)]
 
 
@@ -53,9 +72,25 @@ class ContainerPolicy(Table, frozen=True):
     memory: Annotated[Size, AfterValidator(_enough_memory)] = 4 * 2**30
     cpus: float = Field(2, ge=0.01, allow_inf_nan=False)
     pids: int = Field(1024, ge=8)
+    disk: Size = 20 * 2**30
+    runtime: str | None = None
+    """One that the engine knows by this name, such as `runsc`."""
+    sudo: bool = False
+    """Whether a program may gain privileges, as `sudo` does. The `sandbox` user never can."""
     lease_seconds: float = Field(300, ge=1, le=7 * 86400)
     watches: int = Field(65536, ge=0)
     """How many of the host's inotify watches it may use. Folders past that are scanned."""
+
+
+class NetworkPolicy(Table, frozen=True):
+    mode: Literal["allowlist", "open"] = "allowlist"
+    allow: list[NetworkEntry] = Field(default_factory=list)
+    ask: list[Host] = Field(default_factory=list)
+    """Hosts that a person, if there is one, is asked about."""
+
+
+class SecretPolicy(Table, frozen=True):
+    hosts: list[BoundHost] = Field(min_length=1)
 
 
 class Ruling(NamedTuple):
@@ -86,6 +121,8 @@ class WorkspacePolicy(Table, frozen=True):
 class Policy(Table, frozen=True):
     extends: str | None = None
     container: ContainerPolicy = ContainerPolicy()
+    network: NetworkPolicy = NetworkPolicy()
+    secrets: dict[SecretName, SecretPolicy] = Field(default_factory=dict)
     tools: ToolPolicy = ToolPolicy()
     workspace: WorkspacePolicy = WorkspacePolicy()
 

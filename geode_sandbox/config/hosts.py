@@ -1,0 +1,98 @@
+"""Hosts as a policy names them, and as a container asks for them."""
+
+import ipaddress
+import re
+from typing import NamedTuple
+
+PACKAGE_CLIENTS = ("pip", "apt", "npm")
+SUPERVISOR = "host.docker.internal"
+"""Stands for the supervisor's own loopback."""
+
+_WEB_PORTS = (80, 443)
+_AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
+_NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
+# A resolver reads 127.1 and 0x7f000001 as addresses, whatever a rule took them for.
+_NUMERIC = re.compile(r"(?:.*\.)?(?:[0-9]+|0x[0-9a-f]*)")
+
+
+class Target(NamedTuple):
+    host: str
+    """In lower case, with no final dot. An address is in its shortest form, with no brackets."""
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.bracketed}:{self.port}"
+
+    @property
+    def bracketed(self) -> str:
+        return f"[{self.host}]" if ":" in self.host else self.host
+
+    @property
+    def entry(self) -> str:
+        """The shortest entry that allows it."""
+        return self.bracketed if self.port in _WEB_PORTS else str(self)
+
+
+class HostRule(NamedTuple):
+    host: str
+    """A name, an address, `*.name` or `*`."""
+    port: int | None
+    """None for 80 and 443."""
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.host.startswith("*")
+
+    def __str__(self) -> str:
+        return str(Target(self.host, self.port)) if self.port else Target(self.host, 0).bracketed
+
+    def matches(self, target: Target) -> bool:
+        if target.port not in ((self.port,) if self.port else _WEB_PORTS):
+            return False
+        if self.is_exact:
+            return target.host == self.host
+        return target.host.endswith(self.host[1:]) and target.host != SUPERVISOR
+
+
+def parse_target(authority: str, default_port: int | None = None) -> Target:
+    """Raises `ValueError`."""
+    host, port = _split(authority)
+    if (port := port or default_port) is None:
+        raise ValueError(f"{authority!r} has no port")
+    return Target(_normal(host), port)
+
+
+def parse_rule(entry: str) -> HostRule:
+    """Raises `ValueError`."""
+    try:
+        host, port = _split(entry.strip())
+        if host.startswith("*."):
+            return HostRule("*." + _normal_name(host[2:]), port)
+        return HostRule(host if host == "*" else _normal(host), port)
+    except ValueError as error:
+        raise ValueError(
+            f"{entry!r} is not a host. Write a name or an address, with no scheme or path, such as "
+            "example.org, *.example.org or example.org:8443; or pip, apt or npm"
+        ) from error
+
+
+def _split(authority: str) -> tuple[str, int | None]:
+    match = _AUTHORITY.fullmatch(authority.lower())
+    if not match or (match[3] and not 0 < int(match[3]) < 65536):
+        raise ValueError(f"{authority!r} is not HOST or HOST:PORT")
+    host = str(ipaddress.IPv6Address(match[1])) if match[1] else match[2]
+    return host, int(match[3]) if match[3] else None
+
+
+def _normal(host: str) -> str:
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return _normal_name(host)
+
+
+def _normal_name(name: str) -> str:
+    name = name.removesuffix(".").encode("idna").decode()
+    if len(name) > 253 or not _NAME.fullmatch(name) or _NUMERIC.fullmatch(name):
+        raise ValueError(f"{name!r} is not a host name")
+    return name

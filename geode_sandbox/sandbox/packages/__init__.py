@@ -1,0 +1,1 @@
+"""What pip, apt and npm are configured to use on the host, for use from a container."""

@@ -1,0 +1,24 @@
+"""What a package client needs, inside and outside the container, to reach its hosts."""
+
+from dataclasses import dataclass, field
+
+from geode_sandbox.config.hosts import Target
+
+
+@dataclass
+class PackageAccess:
+    hosts: list[Target] = field(default_factory=list)
+    """As the container asks for them: a mirror on the host's loopback is at `SUPERVISOR`."""
+    authorization: dict[Target, str] = field(default_factory=dict)
+    """The value of the Authorization header that the proxy adds. It never enters the container."""
+    secret_values: list[str] = field(default_factory=list)
+    """The passwords and tokens in those headers, to be redacted."""
+    upstream: dict[Target, str] = field(default_factory=dict)
+    """The URL of the proxy that this client goes through, where it has one of its own."""
+    unverified: list[Target] = field(default_factory=list)
+    """Hosts whose certificate this client is told not to check."""
+    certificate_files: list[str] = field(default_factory=list)
+    """PEM files on the host that this client trusts."""
+    environment: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """Text by file name, for the guest's scratch folder."""
