@@ -47,7 +47,7 @@ def mmdebstrap(suite: str, options: Sequence[str], archive: IO[bytes], report: R
         *options,
         suite,
         "-",
-        *_host_sources(suite),
+        *host_sources(suite),
     ]
     env = {name: os.environ[name] for name in PASSED_VARIABLES if name in os.environ}
     run_program(command, report, stdout=archive, env=env | {"HOST_APT_SETTINGS": _host_settings()})
@@ -63,7 +63,7 @@ def _check_space() -> None:
         )
 
 
-def _host_sources(suite: str) -> list[str]:
+def host_sources(suite: str) -> list[str]:
     """The host's own Debian mirrors. Given none, mmdebstrap uses Debian's public ones."""
     main = _host_mirrors("Debian")[:1]
     security = _host_mirrors("Debian-Security")[:1] if main and suite == SUITE else []

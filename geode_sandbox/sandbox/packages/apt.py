@@ -1,0 +1,142 @@
+"""The mirrors that apt uses on the host, and how our own image is pointed at them."""
+
+import io
+import re
+import shlex
+import tarfile
+from pathlib import Path
+
+from geode_sandbox.guest.places import SCRATCH
+from geode_sandbox.sandbox.bootstrap import host_sources
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.images import built_image
+from geode_sandbox.sandbox.packages.access import PackageAccess
+from geode_sandbox.sandbox.packages.apt_files import Entry, find_login, is_off, parse_entries
+from geode_sandbox.sandbox.packages.asking import ask, misconfigured, not_configured, settings_text
+from geode_sandbox.sandbox.packages.sources import (
+    Source,
+    add_login,
+    add_source,
+    add_upstream,
+    is_web,
+    parse_source,
+)
+from geode_sandbox.sandbox.recipe import BASE, SUITE
+
+_SOURCE_FILE = re.compile(r"apt/sources\.list(\.d/[^/]+\.(list|sources))?")
+
+
+def apt_access(engine: Engine, *, image_is_ours: bool) -> PackageAccess:
+    settings = _settings()
+    files = _files("sourcelist", "sourceparts", (".list", ".sources")) if settings else {}
+    entries = parse_entries(files)
+    sources = _sources(entries)
+    access, lines = PackageAccess(), []
+    if image_is_ours:
+        # Another image's sources are never read: they would let it choose the hosts it may reach.
+        own = _sources(_base_image_entries(engine))
+        mirrors = _debian_mirrors(entries, own)
+        sources += [source for source, _ in mirrors] or own
+        if mirrors:
+            text = "".join(f"deb {source.url} {suite} main\n" for source, suite in mirrors)
+            access.files["sources.list"] = text
+            lines += [
+                f'Dir::Etc::sourcelist "{SCRATCH}/sources.list";',
+                'Dir::Etc::sourceparts "/dev/null";',
+            ]
+    if not sources:
+        raise not_configured("apt")
+
+    logins = "\n".join(_files("netrc", "netrcparts", (".conf",)).values()) if settings else ""
+    for source in sources:
+        _add(access, source, settings, logins)
+    for target in access.unverified:
+        lines += [f'Acquire::https::{target.host}::Verify-{n} "false";' for n in ("Peer", "Host")]
+    if is_off(settings.get("acquire::check-valid-until", "")):
+        lines.append('Acquire::Check-Valid-Until "false";')
+    if lines:
+        access.files["apt.conf"] = "".join(f"{line}\n" for line in lines)
+    return access
+
+
+def _add(access: PackageAccess, source: Source, settings: dict[str, str], logins: str) -> None:
+    def setting(*names: str) -> str:
+        """apt's settings for https default to those for http."""
+        keys = (f"acquire::{scheme}::{n}" for scheme in (source.scheme, "http") for n in names)
+        return next((settings[key] for key in keys if key in settings), "")
+
+    host = source.origin.host
+    unverified = is_off(setting(f"{host}::verify-peer", f"verify-peer::{host}", "verify-peer"))
+    add_source(access, source, verified=not unverified)
+    if login := find_login(logins, source):
+        add_login(access, source.target, *login)
+    if "://" in (proxy := setting(f"proxy::{host}", "proxy")):  # Not DIRECT.
+        add_upstream(access, source.target, proxy)
+    authority = setting(f"{host}::cainfo", f"cainfo::{host}", "cainfo")
+    if authority and authority not in access.certificate_files:
+        access.certificate_files.append(authority)
+
+
+def _debian_mirrors(entries: list[Entry], own: list[Source]) -> list[tuple[Source, str]]:
+    """The host's mirrors, each with its suite. None if the image's own sources will do."""
+    public = {source.url.rstrip("/") for source in own}
+    if not entries or public <= {source.url.rstrip("/") for source in _sources(entries)}:
+        return []
+    found = parse_entries({"sources.list": "\n".join(host_sources(SUITE))})
+    if not found:
+        # Before its first `apt-get update`, the host cannot tell whose packages a source holds.
+        found = [
+            entry
+            for entry in entries
+            if entry.suite in (SUITE, f"{SUITE}-updates", f"{SUITE}-security")
+            and "main" in entry.components
+            and (not entry.signed_by or "debian-archive" in entry.signed_by)
+        ]
+    by_suite = {entry.suite: each for entry in reversed(found) for each in _sources([entry])[:1]}
+    return [(by_suite[suite], suite) for suite in sorted(by_suite)] if SUITE in by_suite else []
+
+
+def _sources(entries: list[Entry]) -> list[Source]:
+    urls = []
+    for entry in entries:
+        if entry.uri.startswith("mirror+file:"):
+            listed = settings_text(entry.uri.removeprefix("mirror+file:").rstrip("/"))
+            urls += re.findall(r"(?m)^\S+", listed)
+        else:
+            urls.append(entry.uri)
+    return [parse_source(url, "apt") for url in urls if is_web(url)]
+
+
+def _settings() -> dict[str, str]:
+    """By lower-case name. Empty on a host with no apt."""
+    answer = ask("apt-config", "dump", "--no-empty", "--format", "%f=%v%n")
+    if answer is None:
+        return {}
+    if answer.returncode:
+        raise misconfigured("apt", "apt-config dump")
+    pairs = (line.partition("=") for line in answer.stdout.splitlines())
+    return {name.lower(): value for name, _, value in pairs}
+
+
+def _files(main: str, parts: str, suffixes: tuple[str, ...]) -> dict[str, str]:
+    """The text of a file of apt's and of those in its `.d` folder, in the order of reading."""
+    answer = ask("apt-config", "shell", "F", f"Dir::Etc::{main}/f", "D", f"Dir::Etc::{parts}/d")
+    places = dict(word.split("=", 1) for word in shlex.split(answer.stdout if answer else ""))
+    paths = [Path(places["F"])] if places.get("F") else []
+    if places.get("D"):
+        paths += sorted(path for path in Path(places["D"]).glob("*") if path.suffix in suffixes)
+    return {str(path): settings_text(path) for path in paths}
+
+
+def _base_image_entries(engine: Engine) -> list[Entry]:
+    image = built_image(engine, BASE, lambda _: None)
+    with engine.explained():
+        # It is never started: its files can be read as it is.
+        container = engine.api.create_container(image.id, network_disabled=True)["Id"]
+        try:
+            archive = b"".join(engine.api.get_archive(container, "/etc/apt")[0])
+        finally:
+            engine.api.remove_container(container, force=True, v=True)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        files = {m.name: tar.extractfile(m) for m in tar if _SOURCE_FILE.fullmatch(m.name)}
+        return parse_entries({name: file.read().decode() for name, file in files.items() if file})

@@ -1,0 +1,122 @@
+"""The registries that npm uses on the host."""
+
+import base64
+import json
+import os
+import re
+from typing import Any
+
+from geode_sandbox.guest.places import SCRATCH
+from geode_sandbox.sandbox.packages.access import PackageAccess
+from geode_sandbox.sandbox.packages.asking import ask, misconfigured, not_configured, settings_text
+from geode_sandbox.sandbox.packages.sources import (
+    Source,
+    add_login,
+    add_source,
+    add_token,
+    add_upstream,
+    is_web,
+    parse_source,
+)
+
+_PREFIX = "npm_config_"
+
+
+def npm_access() -> PackageAccess:
+    settings = _settings()
+    registries = {
+        key: parse_source(url, "npm")
+        for key, url in sorted(settings.items(), reverse=True)  # The main registry comes first.
+        if re.fullmatch(r"(@[^\s:]+:)?registry", key) and is_web(str(url))
+    }
+    if not registries:
+        raise not_configured("npm")
+    is_strict = settings.get("strict-ssl") not in (False, "false")
+    access = PackageAccess(certificate_files=[settings["cafile"]] if "cafile" in settings else [])
+    for source in registries.values():
+        add_source(access, source, verified=is_strict)
+        _add_credentials(access, source, settings)
+        if proxy := _proxy(source, settings):
+            add_upstream(access, source.target, proxy)
+
+    if main := registries.pop("registry", None):
+        access.environment["NPM_CONFIG_REGISTRY"] = main.url
+    if not is_strict:
+        access.environment["NPM_CONFIG_STRICT_SSL"] = "false"
+    if registries:
+        # A shell would drop a variable with `@scope:` in its name.
+        access.files["npmrc"] = "".join(f"{key}={each.url}\n" for key, each in registries.items())
+        access.environment["NPM_CONFIG_GLOBALCONFIG"] = f"{SCRATCH}/npmrc"
+    return access
+
+
+def _settings() -> dict[str, Any]:
+    """npm will not print a credential, so those are read from the files that it names."""
+    reported: dict[str, Any] = {}
+    if answer := ask("npm", "config", "list", "--json"):
+        try:
+            reported = json.loads(answer.stdout)
+        except ValueError:
+            raise misconfigured("npm", "npm config list") from None
+        if answer.returncode:
+            raise misconfigured("npm", "npm config list")
+    variables = {
+        _key(name[len(_PREFIX) :]): value
+        for name, value in os.environ.items()
+        if name.lower().startswith(_PREFIX) and value
+    }
+    places = {"userconfig": os.path.expanduser("~/.npmrc"), **variables, **reported}
+    files = (_npmrc(places[name]) for name in ("globalconfig", "userconfig") if name in places)
+    written = {key: value for file in files for key, value in file.items()} | variables
+    # What npm does print of a URL has its password masked.
+    return {key: value for key, value in (reported | written).items() if value not in (None, "")}
+
+
+def _key(name: str) -> str:
+    return name if name.startswith("//") else name[:1].lower() + name[1:].lower().replace("_", "-")
+
+
+def _npmrc(path: str) -> dict[str, str]:
+    values = {}
+    for line in settings_text(path).splitlines():
+        if match := re.match(r"""\s*([^#;=\s]+)\s*=\s*(?:"(.*)"|'(.*)'|([^#;]*))""", line):
+            value = match[2] or match[3] or (match[4] or "").strip()
+            values[_expanded(match[1])] = "" if value == "null" else _expanded(value)
+    return values
+
+
+def _expanded(text: str) -> str:
+    return re.sub(r"\$\{([^${}?]+)\??\}", lambda match: os.environ.get(match[1], ""), text)
+
+
+def _add_credentials(access: PackageAccess, source: Source, settings: dict[str, Any]) -> None:
+    """As npm does: those of the longest `//host/path` that the registry's URL starts with."""
+    place = f"//{source.authority_of(source.origin)}{source.path}".rstrip("/")
+    while place.startswith("//"):
+        for lead in (f"{place}/:", f"{place}:"):
+            if token := settings.get(f"{lead}_authToken"):
+                return add_token(access, source.target, "Bearer", token)
+            if token := settings.get(f"{lead}_auth"):
+                user, _, password = _decoded(token).partition(":")
+                return add_login(access, source.target, user, password)
+            if (user := settings.get(f"{lead}username", "")) and f"{lead}_password" in settings:
+                password = _decoded(settings[f"{lead}_password"])
+                return add_login(access, source.target, user, password)
+        place = place.rpartition("/")[0]
+    return None
+
+
+def _decoded(text: str) -> str:
+    try:
+        return base64.b64decode(text + "==").decode()
+    except ValueError:
+        raise misconfigured("npm", "npm whoami") from None
+
+
+def _proxy(source: Source, settings: dict[str, Any]) -> str | None:
+    direct = settings.get("noproxy", "")
+    names = re.findall(r"[^,\s]+", direct if isinstance(direct, str) else ",".join(direct))
+    if any(f".{source.origin.host}".endswith("." + name.lstrip(".")) for name in names):
+        return None
+    proxy = settings.get("https-proxy") or settings.get("proxy")
+    return proxy if isinstance(proxy, str) and proxy != "false" else None
