@@ -1,0 +1,56 @@
+"""Small files that only their owner may read, and that several processes may change at once."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from geode_sandbox.core.errors import StorageError
+
+
+def read_private(path: Path) -> bytes | None:
+    """None if there is no such file."""
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be read: {error.strerror}. Check its owner and permissions."
+        ) from error
+
+
+@contextmanager
+def changing(path: Path) -> Iterator[None]:
+    """Hold this from reading the file until it is replaced. A reader alone needs no lock."""
+    try:
+        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
+        with open(os.open(f"{path}.lock", os.O_CREAT | os.O_WRONLY, 0o600), "wb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+    except OSError as error:
+        raise StorageError(
+            f"{path} cannot be written: {error.strerror}. Check the folder's permissions, and "
+            "the disk's free space."
+        ) from error
+
+
+def replace_private(path: Path, data: bytes) -> None:
+    """After a crash the file is the old one or the new one, and never a part of either."""
+    descriptor, unfinished = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
