@@ -7,11 +7,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from geode_sandbox.config.folders import shipped
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, parse_rule
 from geode_sandbox.config.toml_files import Table, read_toml, validated
+from geode_sandbox.config.workspace_defaults import EXCLUDE, PROTECT
 from geode_sandbox.core.errors import UsageError
 
 DEFAULT_POLICY = "untrusted"
@@ -39,6 +40,8 @@ def _enough_memory(size: int) -> int:
 
 def _tool_name(name: str) -> str:
     # A misspelt name in `deny` would deny nothing.
+    if "?" in name or "[" in name:
+        raise ValueError(f"{name!r} is not a tool's name. The only wildcard is *")
     if not name.startswith("mcp__") and not fnmatch.filter(TOOL_NAMES, name):
         nearest = difflib.get_close_matches(name.lower(), TOOL_NAMES, 1, 0)[0]
         raise ValueError(f"there is no tool named {name!r}. The nearest is {nearest!r}")
@@ -112,8 +115,8 @@ class ToolPolicy(Table, frozen=True):
 
 
 class WorkspacePolicy(Table, frozen=True):
-    exclude: list[str] = Field(default_factory=list)
-    protect: list[str] = Field(default_factory=list)
+    exclude: list[str] = Field(default_factory=lambda: list(EXCLUDE))
+    protect: list[str] = Field(default_factory=lambda: list(PROTECT))
     max_stored: Size = 4 * 2**30
     """How much changed content the host keeps for one session. Past it, files get only a hash."""
 
@@ -125,6 +128,16 @@ class Policy(Table, frozen=True):
     secrets: dict[SecretName, SecretPolicy] = Field(default_factory=dict)
     tools: ToolPolicy = ToolPolicy()
     workspace: WorkspacePolicy = WorkspacePolicy()
+
+    @field_validator("secrets")
+    @classmethod
+    def _need_the_proxy(cls, secrets: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        if secrets and "network" in info.data and info.data["network"].mode == "open":
+            raise ValueError(
+                "only the proxy can add a secret, and an open network does not pass through it. "
+                'Use mode = "allowlist", with allow = ["*"] if need be, or remove the secrets'
+            )
+        return secrets
 
     def overridden(self, changes: dict[str, Any]) -> "Policy":
         return validated(Policy, _merged(self.model_dump(), changes), "The options")
@@ -139,7 +152,7 @@ def load_policy(name: str | os.PathLike[str]) -> Policy:
 def _find(name: str, folder: Path) -> Path:
     ours = {path.stem: path for path in shipped("policies").glob("*.toml")}
     path = ours.get(name) or folder / os.path.expanduser(name)
-    if not os.path.exists(path):
+    if not name or not os.path.exists(path):
         raise UsageError(
             f"There is no policy {name!r}. Give a file, or one of: {', '.join(sorted(ours))}."
         )

@@ -26,6 +26,8 @@ from geode_sandbox.sandbox.workspace.repository import (
 MAX_FILES = 500_000
 MAX_BYTES = 10 * 2**30
 
+_MAX_NAMED = 10
+
 
 @dataclass
 class Source:
@@ -58,7 +60,15 @@ def read_source(folder: Path, *, exclude: Sequence[str], cache: Path, report: Re
     # After the walk, so that a folder over the limits is refused before any packing.
     for checkout in reader.checkouts:
         reader.add_git_folder(checkout, exclude, cache)
+    if reader.excluded:
+        reader.source.notices.append(_left_out(sorted(reader.excluded)))
     return reader.source
+
+
+def _left_out(paths: list[str]) -> str:
+    rest = f" and {len(paths) - _MAX_NAMED:,} more" if len(paths) > _MAX_NAMED else ""
+    named = ", ".join(map(repr, paths[:_MAX_NAMED]))
+    return f"Left out of the container by `exclude` in the policy: {named}{rest}."
 
 
 class _Reader:
@@ -67,6 +77,7 @@ class _Reader:
     def __init__(self, root: Path, exclude: Patterns, report: Report) -> None:
         self.source = Source(root)
         self.checkouts: list[_Checkout] = []
+        self.excluded: list[str] = []
         self._exclude = exclude
         self._report = report
         self._tracked: set[str] = set()
@@ -129,6 +140,7 @@ class _Reader:
         if not tracked and self.source.ignore.ignores(path, is_folder):
             return False
         if self._exclude.verdict(path, is_folder):
+            self.excluded.append(path + "/" * is_folder)
             return False
         try:
             found = entry.stat(follow_symlinks=False)

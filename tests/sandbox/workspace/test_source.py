@@ -177,7 +177,8 @@ def test_an_excluded_file_that_is_only_staged_leaves_the_history_whole(repo, cop
     git(repo, "add", ".env")
     out, found = copy(repo, [".env"])
     assert "CANARY" not in all_objects(out)
-    assert (git(out, "log"), status(out), found.notices) == (git(repo, "log"), "", [])
+    assert (git(out, "log"), status(out)) == (git(repo, "log"), "")
+    assert found.notices == ["Left out of the container by `exclude` in the policy: '.env'."]
 
 
 def test_a_linked_worktree_becomes_a_repo_of_its_own(repo, tmp_path, copy):
