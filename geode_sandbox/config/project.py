@@ -1,0 +1,62 @@
+"""A project's own config. It counts only once trusted, and even then it can only narrow."""
+
+import os
+import shlex
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+
+from geode_sandbox.config.narrowing import narrow
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.project_folder import FOLDER, ProjectFolder, read_project_folder
+from geode_sandbox.config.toml_files import validated
+from geode_sandbox.config.trust import trusted_digest
+from geode_sandbox.core.errors import UsageError
+
+CONFIG = f"{FOLDER}/config.toml"
+
+_MISPLACED = (".geode-sandbox.toml", "geode-sandbox.toml")
+
+
+def narrowed(policy: Policy, repo: Path, notify: Callable[[str], None]) -> Policy:
+    repo = Path(os.path.realpath(repo))
+    for path in ignored_project_files(repo):
+        notify(f"{path} is ignored: a project's config is {CONFIG}, and it needs `trust`.")
+    path = repo / CONFIG
+    if not os.path.lexists(path):
+        return policy
+    trusted = trusted_digest(repo)
+    folder = unchanged_folder(repo, trusted) if trusted else None
+    if folder is None:
+        why = f"{FOLDER} has changed since it was trusted" if trusted else "it is not trusted"
+        notify(
+            f"{path} is ignored: {why}. To let it narrow the policy, read it and run "
+            f"`geode-sandbox trust {shlex.quote(str(repo))}`."
+        )
+        return policy
+    policy, ignored = narrow(policy, project_policy(repo, folder))
+    if ignored:
+        notify(f"{path} can only narrow the policy, so this is ignored: {', '.join(ignored)}.")
+    return policy
+
+
+def ignored_project_files(repo: Path) -> list[Path]:
+    """Files that look like our config, but are never read."""
+    return [repo / name for name in _MISPLACED if os.path.lexists(repo / name)]
+
+
+def unchanged_folder(repo: Path, digest: str) -> ProjectFolder | None:
+    try:
+        folder = read_project_folder(repo)
+    except UsageError:  # It could be read when it was trusted.
+        return None
+    return folder if folder.digest == digest else None
+
+
+def project_policy(repo: Path, folder: ProjectFolder) -> Policy:
+    path = repo / CONFIG
+    try:
+        values = tomllib.loads(folder.files.get(path.name, b"").decode("utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}. Mend it.") from error
+    return validated(Policy, values, path)

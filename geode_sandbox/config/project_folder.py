@@ -1,0 +1,74 @@
+"""Reads a repo's `.geode-sandbox` folder, which whoever wrote the repo controls."""
+
+import hashlib
+import os
+import stat
+from pathlib import Path
+from typing import NamedTuple
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.text import one_line
+
+FOLDER = ".geode-sandbox"
+MAX_ENTRIES = 1000
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 16
+
+
+class ProjectFolder(NamedTuple):
+    """Read once, so that what is used is what was hashed."""
+
+    files: dict[str, bytes]
+    """By path from the folder."""
+    digest: str
+
+
+def read_project_folder(repo: Path) -> ProjectFolder:
+    reader = _Reader(repo)
+    reader.visit(None, str(repo / FOLDER), "")
+    return ProjectFolder(reader.files, reader.hash.hexdigest())
+
+
+class _Reader:
+    def __init__(self, repo: Path) -> None:
+        self.files: dict[str, bytes] = {}
+        self.hash = hashlib.sha256()
+        self._top = repo / FOLDER
+        self._entries, self._room = 0, MAX_BYTES
+
+    def visit(self, parent: int | None, name: str, path: str) -> None:
+        shown = one_line(str(self._top / path))
+        self._entries += 1
+        if self._entries > MAX_ENTRIES or path.count("/") >= MAX_DEPTH:
+            raise self._too_large(f"{MAX_ENTRIES:,} entries or {MAX_DEPTH} levels")
+        try:
+            mode = os.lstat(name, dir_fd=parent).st_mode
+            if not stat.S_ISDIR(mode) and not (path and stat.S_ISREG(mode)):
+                wanted = "a real file or folder" if path else "a real folder"
+                raise UsageError(f"{shown} is not {wanted}. No symlink is followed: replace it.")
+            # The flags hold even if it has been swapped for a link or a FIFO since.
+            descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+            try:
+                self._read(descriptor, path, mode)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise UsageError(
+                f"{shown} cannot be read: {error.strerror}. Check the path and its permissions."
+            ) from error
+
+    def _read(self, descriptor: int, path: str, mode: int) -> None:
+        if stat.S_ISDIR(mode):
+            self.hash.update(os.fsencode(f"{path}/\0"))
+            for name in sorted(os.listdir(descriptor)):
+                self.visit(descriptor, name, os.path.join(path, name))
+            return
+        with open(descriptor, "rb", closefd=False) as file:
+            data = self.files[path] = file.read(self._room + 1)
+        self._room -= len(data)
+        if self._room < 0:
+            raise self._too_large(f"{MAX_BYTES // 2**20} MiB")
+        self.hash.update(os.fsencode(f"{path}\0{mode & stat.S_IXUSR}\0{len(data)}\0") + data)
+
+    def _too_large(self, limit: str) -> UsageError:
+        return UsageError(f"{self._top} holds more than {limit}. Move the bulk of it elsewhere.")
