@@ -1,0 +1,82 @@
+"""policy check and policy explain."""
+
+from json import loads
+from typing import Annotated, Any
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import print_json, say
+from geode_sandbox.core.errors import UsageError
+
+app = typer.Typer(help="Check a policy, and see what it would decide.", no_args_is_help=True)
+
+
+@app.command()
+def check(file: Annotated[str, typer.Argument(metavar="FILE")], json: o.Json = False) -> None:
+    """Validate a policy, with all that it extends. It exits 2 for one that is not valid."""
+    from geode_sandbox.config.policy import load_policy
+    from geode_sandbox.tools.plan import AGENT_TOOLS
+
+    policy = load_policy(file)
+    if json:
+        print_json({"status": "valid", "policy": policy.model_dump()})
+        return
+    say(f"{file} is valid.")
+    for decision, label in (("allow", "Tools allowed"), ("ask", "Tools that need approval")):
+        tools = [t for t in AGENT_TOOLS.tools if policy.tools.ruling(t).decision == decision]
+        if tools or decision == "allow":
+            say(f"{label}: {', '.join(tools) or 'none'}")
+    hosts = [*policy.network.allow, *(f"{host} (with approval)" for host in policy.network.ask)]
+    say(f"Network: {'open' if policy.network.mode == 'open' else ', '.join(hosts) or 'none'}")
+    for name, secret in policy.secrets.items():
+        say(f"Secret {name}: for {', '.join(secret.hosts)}")
+
+
+@app.command()
+def explain(
+    tool: Annotated[str, typer.Argument(metavar="TOOL", help="A tool's name, or `network`.")],
+    arguments: Annotated[
+        str | None,
+        typer.Argument(metavar="[ARGS]", help="A JSON object; after `network`, HOST[:PORT]."),
+    ] = None,
+    policy: o.PolicyName = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]|pip|apt|npm", help="Add to the network allowlist."),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Show the decision on a call or a connection, and the rule that made it. Nothing runs."""
+    import asyncio
+
+    from geode_sandbox.supervisor.explaining import explain_call, explain_connection
+    from geode_sandbox.supervisor.options import choose_policy
+
+    rules = choose_policy(policy)
+    rules = rules.overridden({"network": {"allow": [*rules.network.allow, *(allow or ())]}})
+    if tool != "network":
+        found = asyncio.run(explain_call(rules, tool, _parsed(arguments)))
+    elif arguments is not None:
+        found = asyncio.run(explain_connection(rules, arguments))
+    else:
+        raise UsageError("Name the host, as in `policy explain network example.org:443`.")
+    if json:
+        print_json(found._asdict())
+        return
+    say(f"{found.decision}: {found.rule}")
+    if found.note:
+        say(found.note)
+
+
+def _parsed(arguments: str | None) -> dict[str, Any] | None:
+    if arguments is None:
+        return None
+    remedy = """Write an object, such as '{"command": "ls"}'."""
+    try:
+        value = loads(arguments)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"ARGS is not JSON: {error}. {remedy}") from error
+    if not isinstance(value, dict):
+        raise UsageError(f"ARGS is not a JSON object. {remedy}")
+    return value
