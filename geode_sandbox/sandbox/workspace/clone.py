@@ -1,0 +1,183 @@
+"""Clones a URL with libgit2, which runs no hook or filter program and fetches no submodule."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pygit2
+from pygit2.enums import CheckoutStrategy, CredentialType
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.core.text import one_line
+from geode_sandbox.sandbox.programs import stop_if_abandoned
+from geode_sandbox.sandbox.workspace import source
+from geode_sandbox.sandbox.workspace.paths import git_config_files
+
+# A cancel is noticed only when data arrives, so a silent server must not be waited on for ever.
+SILENCE_SECONDS = 60
+
+_SCHEMES = ("https", "http", "ssh", "file")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://")
+_SCP = re.compile(r"[\w.-]+@(?:[\w.-]+|\[[0-9a-fA-F:]+\]):.")
+# The second form is a password with a `/` that was not encoded: what follows the `:` is no port.
+_LOGIN = re.compile(r"(?<=://)(?:[^/]*|[^/:\[]*:(?![0-9]*/).*)@", re.DOTALL)
+
+
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text) or _SCP.match(text))
+
+
+def public_url(url: str) -> str:
+    """Without credentials. Over SSH the user name is none, and the URL needs it."""
+    if login := _LOGIN.search(url):
+        user = f"{login[0][:-1].partition(':')[0]}@" if url.startswith("ssh://") else ""
+        url = url[: login.start()] + user + url[login.end() :]
+    return url.partition("?")[0] if url.lower().startswith("http") else url
+
+
+@contextmanager
+def cloned(url: str, scratch: Path, report: Report) -> Iterator[Path]:
+    """Blocks. The work tree, at the remote's default branch, lasts as long as the block."""
+    name, scheme = public_url(url), _SCHEME.match(url)
+    if not is_url(url) or not url.isprintable() or (scheme and scheme[1] not in _SCHEMES):
+        raise UsageError(
+            f"{one_line(name)} cannot be cloned. Give --repo a folder, or a URL that starts with "
+            "https://, http://, ssh://, file:// or USER@HOST:."
+        )
+    with tempfile.TemporaryDirectory(dir=scratch, prefix="clone-") as folder:
+        work_tree = Path(os.path.realpath(folder)) / "repo"
+        report(f"Cloning {name}")
+        try:
+            _fetch(url, work_tree / ".git", _Fetching(name, report))
+            _check_out(work_tree, name)
+        except (pygit2.GitError, OSError, ValueError, KeyError) as error:
+            # Not chained: the library's words may hold the URL as it was given.
+            raise _failure(name, _without_login(str(error), url)) from None
+        yield work_tree
+
+
+class _Fetching(pygit2.RemoteCallbacks):
+    def __init__(self, name: str, report: Report) -> None:
+        super().__init__()
+        self._name, self._report = name, report
+        self._asked_agent = False
+        self._percent = -1
+
+    def credentials(self, url: str, username_from_url: str | None, allowed_types: Any) -> Any:
+        """libgit2 has already tried a login in the URL, and asks again after each refusal."""
+        user = username_from_url or "git"
+        if allowed_types & CredentialType.USERNAME:
+            return pygit2.Username(user)
+        if not allowed_types & CredentialType.SSH_KEY:
+            raise _failure(self._name, "the server wants a login, and took none from the URL")
+        if self._asked_agent:
+            raise _failure(self._name, "the server took no key of your SSH agent (see ssh-add -l)")
+        self._asked_agent = True
+        return pygit2.KeypairFromAgent(user)
+
+    def certificate_check(self, certificate: None, valid: bool, host: bytes) -> bool:
+        # Left to itself, pygit2 accepts any SSH host key.
+        if not valid:
+            raise _failure(
+                self._name,
+                "its certificate or host key is not trusted here. Name its authority in "
+                "GIT_SSL_CAINFO, or for SSH add the host to ~/.ssh/known_hosts",
+            )
+        return True
+
+    def sideband_progress(self, string: str) -> None:
+        stop_if_abandoned()
+
+    def transfer_progress(self, stats: Any) -> None:
+        stop_if_abandoned()
+        _check_size(self._name, 0, stats.received_bytes)
+        percent = 100 * stats.received_objects // max(stats.total_objects, 1)
+        if percent != self._percent:
+            self._percent = percent
+            self._report(f"Cloning {self._name}: {percent}%")
+
+
+def _fetch(url: str, git_folder: Path, callbacks: _Fetching) -> None:
+    stop_if_abandoned()
+    pygit2.settings.server_connect_timeout = SILENCE_SECONDS * 1000
+    pygit2.settings.server_timeout = SILENCE_SECONDS * 1000
+    if authority := _authority_file():
+        pygit2.settings.set_ssl_cert_locations(authority, pygit2.settings.ssl_cert_dir)
+    # libgit2 finds the proxy as git does, but goes through it only for HTTPS.
+    # Bare, so that no file is written before the size of them all is known.
+    repo = pygit2.clone_repository(url, git_folder, bare=True, callbacks=callbacks, proxy=True)
+    repo.config["core.bare"] = False
+    repo.remotes.set_url("origin", public_url(url))
+    shutil.rmtree(git_folder / "logs", ignore_errors=True)  # They name the URL too.
+
+
+def _authority_file() -> str | None:
+    """The one that git is told to trust, beside the system's."""
+    if path := os.environ.get("GIT_SSL_CAINFO"):
+        return path
+    for file in reversed(git_config_files()):
+        if file.is_file() and "http.sslCAInfo" in (config := pygit2.Config(str(file))):
+            return os.path.expanduser(config["http.sslCAInfo"] or "")
+    return None
+
+
+class _Writing(pygit2.CheckoutCallbacks):
+    def checkout_notify(self, *_: object) -> None:
+        stop_if_abandoned()
+
+
+def _check_out(work_tree: Path, name: str) -> None:
+    repo = pygit2.Repository(work_tree)
+    if repo.head_is_unborn:
+        if any(repo.branches.remote):
+            raise _failure(name, "its default branch does not exist")
+        return
+    _measure(repo, repo.head.peel(pygit2.Tree), name)
+    repo.checkout_head(strategy=CheckoutStrategy.FORCE, callbacks=_Writing())  # type: ignore[no-untyped-call]
+    stop_if_abandoned()
+
+
+def _measure(repo: pygit2.Repository, top: pygit2.Tree, name: str) -> None:
+    """A few small trees that name each other many times can stand for a disk full of files."""
+    files = size = 0
+    pending = [top]
+    while pending:
+        stop_if_abandoned()
+        for entry in pending.pop():
+            files += 1
+            if isinstance(entry, pygit2.Tree):
+                pending.append(entry)
+            elif isinstance(entry, pygit2.Blob):
+                size += repo.odb.read_header(entry.id)[1]
+            _check_size(name, files, size)
+
+
+def _check_size(name: str, files: int, size: int) -> None:
+    if files > source.MAX_FILES or size > source.MAX_BYTES:
+        raise UsageError(
+            f"{name} holds more than {source.MAX_FILES:,} files or {source.MAX_BYTES / 2**30:g} "
+            "GiB, the most that is copied. Clone a part of it yourself, and give --repo the folder."
+        )
+
+
+def _without_login(text: str, url: str) -> str:
+    text = text.replace(url, public_url(url))
+    if login := _LOGIN.search(url):
+        user, _, password = login[0][:-1].partition(":")
+        for secret in filter(None, (password or user, unquote(password or user))):
+            text = text.replace(secret, "…")
+    return text
+
+
+def _failure(name: str, why: str) -> UsageError:
+    return UsageError(
+        f"{name} could not be cloned: {one_line(why, 300)}. Check the URL and your access to it, "
+        "or clone it yourself and give --repo the folder."
+    )
