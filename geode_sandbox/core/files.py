@@ -30,6 +30,8 @@ class Entry(NamedTuple):
     """It is in the workspace and not ignored, so `diff`, `apply` and `undo` deal with it."""
     stored: bool = False
     """The host holds the content that `digest` names."""
+    seen_ns: int = 0
+    """When a file that is not tracked was looked at, by the container's clock."""
 
     @property
     def is_folder(self) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from . import pack, wire
 from .places import UNRECORDED
@@ -17,7 +17,9 @@ def look(path: str) -> os.stat_result | None:
         return None
 
 
-def walk(top: str, entering: Callable[[str], object] = bool) -> Iterator[Found]:
+def walk(
+    top: str, entering: Callable[[str], object] = bool, skip: Container[str] = UNRECORDED
+) -> Iterator[Found]:
     """Everything below a folder, parents first. A folder that cannot be read comes again with None.
 
     `entering` is called before a folder is read, so that a watch set there misses nothing.
@@ -28,7 +30,7 @@ def walk(top: str, entering: Callable[[str], object] = bool) -> Iterator[Found]:
         entering(folder)
         try:
             with os.scandir(folder) as entries:
-                found = [entry for entry in entries if entry.path not in UNRECORDED]
+                found = [entry for entry in entries if entry.path not in skip]
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:

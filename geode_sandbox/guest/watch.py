@@ -5,17 +5,20 @@ that with its index. Where events may have been missed, the whole folder is list
 """
 
 import os
-import stat
 import time
 import zlib
 from collections.abc import Callable, Iterable
 
 from . import linux, loop, pack, scan
-from .places import ENGINE_FILES, UNRECORDED, WORKSPACE, parent, within
+from .hard_links import HardLinks
+from .look import Inode, Look
+from .places import ENGINE_FILES, UNRECORDED, within
 
 _WRITES = linux.IN_MODIFY | linux.IN_CREATE | linux.IN_MOVED_TO
 _NAMING = linux.IN_CREATE | linux.IN_MOVED_TO | linux.IN_DELETE | linux.IN_MOVED_FROM
-_EVENTS = _WRITES | _NAMING | linux.IN_ATTRIB | linux.IN_CLOSE_WRITE | linux.IN_DONT_FOLLOW
+# A write to a file that has been removed says nothing of a new one with its name.
+_OPTIONS = linux.IN_DONT_FOLLOW | linux.IN_EXCL_UNLINK
+_EVENTS = _WRITES | _NAMING | linux.IN_ATTRIB | linux.IN_CLOSE_WRITE | _OPTIONS
 
 # Unread events merge in the kernel, so reading less often costs a busy workload less.
 _DRAIN_SECONDS = 0.01
@@ -23,10 +26,7 @@ _DRAIN_SECONDS = 0.01
 _TICK_NS = 20_000_000
 # Past this, a listing of the whole scope takes less memory than the paths do.
 _MAX_PENDING = 100_000
-_QUICK_SWEEP_PATHS = 5_000
 _MAX_MAPPED_FILE = 100 * 2**20
-# Beside a listing's flags: something was done to the file of this name, and then it lost the name.
-_REMOVED = 256
 
 
 class Watcher:
@@ -41,9 +41,9 @@ class Watcher:
         self._paths: dict[str, int] = {}
         self._trees: set[str] = set()
         self._checksums: dict[str, int] = {}
-        self._looked = time.time_ns()
-        self._workspace_paths = 0
-        self._sweep_due = 0
+        self._homes: dict[Inode, str] = {}
+        self._links = HardLinks(scope)
+        self._since = time.time_ns() - _TICK_NS
         self._events: int | None = None
         try:
             self._events = linux.inotify_open()
@@ -78,41 +78,31 @@ class Watcher:
 
     def look(self, thorough: bool = False) -> bytes:
         """A listing of all that may have changed."""
-        began = time.time_ns()
-        if not self.pending() and not (thorough and self._sweep_due):
-            self._looked = began
+        began = time.time_ns() - _TICK_NS
+        if not self.pending() and not (thorough and self._links.unswept):
+            self._since = began
             return b""
-        paths, trees = self._paths, self._trees | self._unwatched
+        if self._trees and len(self._watches) >= self._limit:
+            self._release(self._trees)
+        for path in self._unwatched.difference(ENGINE_FILES):
+            self._links.doubt(path, self._since)
+        look = Look(self._epoch, self._since, self._paths, self._trees | self._unwatched)
         self._paths, self._trees, self._unwatched = {}, set(), set()
-        look = _Look(self._epoch, self._looked - _TICK_NS, paths)
-        for path in sorted(trees):
-            if not _below(path, trees):
-                look.tree(path, self.watch)
-            if (path in self._scope or path in ENGINE_FILES) and not os.path.isdir(path):
+        for path in look.trees.intersection([*self._scope, *ENGINE_FILES]):
+            if not os.path.isdir(path):
                 self.watch(path)
-        for path, flags in paths.items():
-            if path not in trees and not _below(path, trees):
-                look.path(path, flags)
-        self._follow_hard_links(look, trees, thorough)
-        self._looked = began
+        look.gather(self.watch, self._homes)
+        # No event comes from inside one, so each later look must say again that it is unseen.
+        self._unwatched |= look.unseen
+        self._links.follow(look, thorough)
+        self._since = began
         return b"".join(look.records)
 
-    def _follow_hard_links(self, look: "_Look", trees: set[str], thorough: bool) -> None:
-        """A write raises events under one of a file's names. Change times give away the others."""
-        if any(not within(path, WORKSPACE) for path in look.linked):
-            for top in set(self._scope) - trees - {WORKSPACE}:
-                look.sweep(top, look.since, skip=trees)
-        if WORKSPACE in trees or "/" in trees:
-            self._workspace_paths, self._sweep_due = look.workspace_paths, 0
-            return
-        self._workspace_paths += look.workspace_paths
-        if look.blind_spot:
-            self._sweep_due = self._sweep_due or look.since
-        quick = self._workspace_paths <= _QUICK_SWEEP_PATHS
-        linked = any(within(path, WORKSPACE) for path in look.linked)
-        if linked or (self._sweep_due and (quick or thorough)):
-            self._workspace_paths = look.sweep(WORKSPACE, self._sweep_due or look.since, skip=trees)
-            self._sweep_due = 0
+    def _release(self, trees: set[str]) -> None:
+        """These folders are about to be watched anew, and must not count against themselves."""
+        leads = tuple(top.rstrip("/") + "/" for top in trees)
+        kept = (each for each in self._watches.items() if not f"{each[1]}/".startswith(leads))
+        self._watches = dict(kept)
 
     async def _keep_draining(self, events: int) -> None:
         while True:
@@ -124,8 +114,8 @@ class Watcher:
         if self._events is None:
             return
         for watch, mask, name in linux.inotify_events(self._events):
-            if mask & linux.IN_Q_OVERFLOW or len(self._paths) > _MAX_PENDING:
-                self._paths.clear()
+            if mask & linux.IN_Q_OVERFLOW or len(self._paths) + len(self._trees) > _MAX_PENDING:
+                self._paths, self._trees = {}, set()
                 self.relist_all()
             if mask & linux.IN_IGNORED:
                 self._watches.pop(watch, None)
@@ -137,10 +127,11 @@ class Watcher:
             return
         if mask & linux.IN_ISDIR and mask & _NAMING:
             self._trees.add(path)
+            self._links.doubt(path, self._since)
         else:
             flags = pack.WRITTEN if mask & _WRITES else pack.SUSPECT
             if mask & (linux.IN_DELETE | linux.IN_MOVED_TO) and path in self._paths:
-                flags |= _REMOVED
+                self._links.doubt(path, self._since)
             self._paths[path] = self._paths.get(path, 0) | flags
 
     def _check_mapped_files(self) -> None:
@@ -157,66 +148,3 @@ class Watcher:
                 self._paths[path] = self._paths.get(path, 0) | flags
             if opened and path in mapped:
                 self._checksums[path] = checksum
-
-
-class _Look:
-    """One listing, as it is gathered."""
-
-    def __init__(self, epoch: int, since: int, flags: dict[str, int]) -> None:
-        self.records: list[bytes] = []
-        self.since = since
-        self.linked: list[str] = []
-        self.workspace_paths = 0
-        self.blind_spot = False
-        """A hard link in the workspace could have been made, written through and removed."""
-        self._epoch, self._flags = epoch, flags
-
-    def path(self, path: str, flags: int) -> os.stat_result | None:
-        status = scan.look(path)
-        self.blind_spot |= bool(flags & (_REMOVED | pack.TREE)) and _is_work(path)
-        if status is None:
-            self.records.append(pack.encode(path))
-        else:
-            self._add(path, status, flags)
-        return status
-
-    def tree(self, top: str, watch: Callable[[str], None]) -> None:
-        status = self.path(top, pack.TREE | self._flags.get(top, 0))
-        if status is None or not stat.S_ISDIR(status.st_mode):
-            return
-        for path, found in scan.walk(top, watch):
-            if found is None:
-                self.records.append(pack.encode(path, flags=pack.UNSEEN))
-            else:
-                self._add(path, found, self._flags.get(path, 0))
-
-    def sweep(self, top: str, since: int, skip: set[str]) -> int:
-        """Add the files that changed at or after `since`. Returns how many paths there are."""
-        count = 0
-        for path, status in scan.walk(top):
-            count += 1
-            if not status or status.st_ctime_ns < since or not stat.S_ISREG(status.st_mode):
-                continue
-            if path not in self._flags and not _below(path, skip):
-                self.records.append(scan.record(path, status, pack.SUSPECT, self._epoch))
-        return count
-
-    def _add(self, path: str, status: os.stat_result, flags: int) -> None:
-        self.workspace_paths += path.startswith(WORKSPACE)
-        if status.st_ctime_ns >= self.since:
-            flags |= pack.SUSPECT
-            if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
-                self.linked.append(path)
-        self.records.append(scan.record(path, status, flags & ~_REMOVED, self._epoch))
-
-
-def _is_work(path: str) -> bool:
-    return within(path, WORKSPACE) and "/.git/" not in path
-
-
-def _below(path: str, folders: set[str]) -> bool:
-    while folders and path != "/":
-        path = parent(path)
-        if path in folders:
-            return True
-    return False

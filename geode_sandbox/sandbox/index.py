@@ -28,6 +28,8 @@ class Index:
         self._own: set[str] = set()
         self.once_tracked: set[str] = set()
         """Tracked while absent: a copied-in file is never ignored, even when it is remade."""
+        self.stored: set[str] = set()
+        """The digests of all that the session has stored of these files, now or earlier."""
 
     def get(self, path: str) -> Entry | None:
         folder = self._folders.get(parent(path))
@@ -46,10 +48,6 @@ class Index:
         entries = (each for folder in self._folders.values() for each in folder.items())
         return [path for path, entry in entries if entry.is_folder]
 
-    def entries(self) -> Iterator[tuple[str, Entry]]:
-        """Those of the folders that may differ from the image's."""
-        return (each for name in self._own for each in self._folders[name].items())
-
     def update(self, states: Iterable[tuple[str, Entry | None]]) -> None:
         for path, entry in states:
             name = parent(path)
@@ -58,6 +56,8 @@ class Index:
                 self._folders[name] = dict(self._folders.get(name, ()))
             if entry:
                 self._folders[name][path] = entry
+                if entry.stored:
+                    self.stored.add(entry.digest)
             elif (gone := self._folders[name].pop(path, None)) and gone.tracked:
                 self.once_tracked.add(path)
 

@@ -65,7 +65,7 @@ class Tracker:
             for piece in pieces:
                 deposit.write(piece, item.size)
                 yield piece
-            sent[path] = deposit.end_file()
+            sent[path] = deposit.end_file(self.index.stored)
             if deposit.is_full:
                 deposit.commit()
 
@@ -81,7 +81,8 @@ class Tracker:
         except wire.WireError as error:
             self._sandbox.channel.fail(fault := GuestFault(error))
             raise fault from error
-        states = {each.path: self._known(each, sent.get(each.path)) for each in sightings}
+        now = outcome.listed_ns
+        states = {each.path: self._known(each, sent.get(each.path), now) for each in sightings}
         await self._read_unknown(sightings, states, deposit)
         changes = [
             Change(path, before, after)
@@ -90,10 +91,10 @@ class Tracker:
         ]
         return Findings(sorted(changes), unseen, head, list(states.items()))
 
-    def _known(self, sighting: Sighting, sent: Kept | None) -> Entry | None:
+    def _known(self, sighting: Sighting, sent: Kept | None, now: int) -> Entry | None:
         path, before, after, _ = sighting
         if after is None or not self.tracks(path, after.is_folder):
-            return after
+            return after._replace(seen_ns=now) if after and after.is_file else after
         if sent and after.is_file and sent.size == after.size:
             return Entry(*after[:7], sent.digest, True, sent.stored)
         if before and _looks_untouched(sighting):
@@ -123,7 +124,7 @@ class Tracker:
                 if content:
                     deposit.write(content, record.size)
                     continue
-                size, digest, stored = deposit.end_file()
+                size, digest, stored = deposit.end_file(self.index.stored)
                 states[record.path] = Entry(entry.mode, size, *entry[2:7], digest, True, stored)
                 del wanted[record.path]
                 if deposit.is_full:
@@ -147,7 +148,9 @@ def _differs(before: Entry | None, after: Entry | None, flags: int) -> bool:
     if not after.is_file or (before.digest and after.digest):
         return not before.same_as(after)
     if not flags & pack.SUSPECT:
-        # FUSE gives a file a new change time when it flushes it, long after the change.
-        before = before._replace(ctime_ns=after.ctime_ns)
+        # FUSE gives a file new times when it flushes it, and shows them only after a restart.
+        flushed = before.mtime_ns <= after.mtime_ns <= after.ctime_ns <= before.seen_ns
+        mtime_ns = after.mtime_ns if flushed else before.mtime_ns
+        before = before._replace(mtime_ns=mtime_ns, ctime_ns=after.ctime_ns)
     # With no hashes to compare, a write within one tick of the clock leaves no other trace.
     return not before.same_as(after) or bool(flags & pack.WRITTEN)
