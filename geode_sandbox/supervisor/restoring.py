@@ -15,20 +15,73 @@ from geode_sandbox.supervisor.records import same_file
 Wanted = Mapping[str, Entry | None]
 
 
+class Restoration:
+    def __init__(self, log: ReceiptLog, number: int, index: Index) -> None:
+        """`index` is of the container that is to be written, which may be a fork's."""
+        since = net_changes(log.changes(after=number))
+        self._index = index
+        self._others = [change for change in since if not _is_undone(change)]
+        self._wanted = {change.path: change.before for change in since if _is_undone(change)}
+        self._lost = {p: e for p, e in self._wanted.items() if e and e.is_file and not e.stored}
+        self._only_copies = self._spare(self._find_only_copies())
+        self._occupied = self._spare(self._find_occupied_folders())
+
+    def items(self, blobs: Blobs) -> Iterator[Item]:
+        return items_for(self._wanted, self._index, blobs)
+
+    def left_alone(self) -> list[str]:
+        inside = [each for each in self._others if within(each.path, WORKSPACE)]
+        groups = {
+            "as ignored": {self._topmost_ignored(each) for each in inside},
+            "as no other copy exists": self._only_copies,
+            "as it holds files that stay": {f"{path}/" for path in self._occupied},
+            "outside the workspace": {
+                _name(each) for each in self._others if not within(each.path, WORKSPACE)
+            },
+        }
+        return [f"Left alone, {why}: {listed(_tops(g))}" for why, g in groups.items() if g]
+
+    def missed(self) -> list[str]:
+        """Notes on what is not as it should be, once the items have been written."""
+        paths = not_restored(self._wanted, self._index)
+        groups = {
+            ", as its content was not stored": [path for path in paths if path in self._lost],
+            "": [path for path in paths if path not in self._lost],
+        }
+        return [f"Not restored{why}: {listed(g, 20)}" for why, g in groups.items() if g]
+
+    def _find_only_copies(self) -> set[str]:
+        """Removing the new name of a file that cannot be put back would destroy it."""
+        lost = {(entry.size, entry.digest) for entry in self._lost.values()}
+        now = ((path, self._index.get(path)) for path in self._wanted if path not in self._lost)
+        return {path for path, e in now if e and e.is_file and (e.size, e.digest) in lost}
+
+    def _find_occupied_folders(self) -> set[str]:
+        return {
+            path
+            for path, entry in self._wanted.items()
+            if entry is None
+            if any(below not in self._wanted for below, _ in self._index.below(path))
+        }
+
+    def _spare(self, paths: set[str]) -> set[str]:
+        for path in paths:
+            del self._wanted[path]
+        return paths
+
+    def _topmost_ignored(self, change: Change) -> str:
+        name, folder = _name(change), change.path
+        while (folder := parent(folder)) != WORKSPACE:
+            if (entry := self._index.get(folder)) and not entry.tracked:
+                name = f"{folder}/"
+        return name
+
+
 def before_last_change(log: ReceiptLog) -> int:
-    numbers = [
-        each.number for each in log.with_changes() if any(c.is_tracked for c in each.changes)
-    ]
+    numbers = [each.number for each in log.with_changes() if any(map(_is_undone, each.changes))]
     if not numbers:
         raise UsageError("The session has not changed the workspace, so there is nothing to undo.")
     return numbers[-1] - 1
-
-
-def state_after(log: ReceiptLog, number: int) -> tuple[Wanted, list[Change]]:
-    """The tracked paths that have changed since, as they were, and the other changes since."""
-    since = net_changes(log.changes(after=number))
-    wanted = {change.path: change.before for change in since if change.is_tracked}
-    return wanted, [change for change in since if not change.is_tracked]
 
 
 def items_for(wanted: Wanted, index: Index, blobs: Blobs) -> Iterator[Item]:
@@ -49,20 +102,28 @@ def not_restored(wanted: Wanted, index: Index) -> list[str]:
     return [path for path, entry in wanted.items() if not same_file(entry, index.get(path))]
 
 
-def left_alone(changes: list[Change]) -> list[str]:
-    """Notes on what `undo` does not reach."""
-    paths = [change.path for change in changes]
-    in_git = [path for path in paths if within(path, WORKSPACE) and ".git" in path.split("/")]
-    outside = [path for path in paths if not within(path, WORKSPACE)]
-    ignored = sorted(set(paths) - set(in_git) - set(outside))
-    groups = {"ignored in the workspace": ignored, "in .git": in_git, "outside it": outside}
-    return [f"Left alone, {where}: {listed(group)}" for where, group in groups.items() if group]
-
-
-def listed(paths: list[str], limit: int = 10) -> str:
-    names = [one_line(path.removeprefix(f"{WORKSPACE}/"), 200) for path in paths[:limit]]
+def listed(paths: list[str], limit: int = 5) -> str:
+    names = [one_line(path.removeprefix(f"{WORKSPACE}/"), 80) for path in paths[:limit]]
     more = f" and {counted(len(paths) - limit, 'other')}" if len(paths) > limit else ""
     return ", ".join(names) + more
+
+
+def _is_undone(change: Change) -> bool:
+    return change.is_tracked or change.path == WORKSPACE
+
+
+def _name(change: Change) -> str:
+    entry = change.after or change.before
+    return f"{change.path}/" if entry and entry.is_folder else change.path
+
+
+def _tops(names: Iterable[str]) -> list[str]:
+    """A folder, whose name ends in a slash, stands for all that is in it."""
+    tops: list[str] = []
+    for name in sorted(names):
+        if not (tops and tops[-1].endswith("/") and name.startswith(tops[-1])):
+            tops.append(name)
+    return tops
 
 
 def _can_be_made(entry: Entry | None) -> bool:

@@ -1,0 +1,106 @@
+import pytest
+
+from geode_sandbox import Session
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.events import Notice
+from tests import images
+from tests.helpers import make_repo
+from tests.mocks.chat import MockChat
+from tests.supervisor.receipting import bash, changed, left_in_engine, policy, tree
+
+
+async def test_a_fork_has_the_containers_files_and_then_diverges(home, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a": "1\n", "gone": "1\n", ".gitignore": "*.log\n"})
+    async with Session.open(repo) as parent:
+        await bash(parent, "echo 2 > a; rm gone; git commit -qam Two; ln -s a link; mkfifo pipe")
+        await bash(parent, "echo x | tee a.log /tmp/t ~/h > $'odd\\n'; mkdir -m 500 shut")
+        async with parent.fork() as fork:
+            assert await tree(fork) == await tree(parent)
+            assert await fork.diff() == await parent.diff()
+            seen = await bash(fork, "cat /tmp/t ~/h; git log -1 --format=%s")
+            assert seen.output == "x\nx\nTwo\n"
+            assert await changed(fork, "echo fork | tee a /tmp/t b.log") == {
+                "a": "modified",
+                "/tmp/t": "modified",
+                "b.log": "created",
+            }
+            await bash(parent, "touch only-parent")
+            assert (await bash(parent, "cat a /tmp/t")).output == "2\nx\n"
+            await fork.apply()
+    assert (repo / "a").read_text() == "fork\n"
+    names = [".git", ".gitignore", "a", "link", "odd\n"]
+    assert sorted(path.name for path in repo.iterdir()) == names
+    assert left_in_engine() == []
+
+
+async def test_a_fork_from_a_receipt_and_a_fork_of_a_fork(home):
+    async with Session.open(image=images.busybox()) as parent:
+        await bash(parent, "echo 1 > a")
+        await bash(parent, "echo 2 | tee a b /tmp/t")
+        async with parent.fork(0) as fork:
+            assert (await bash(fork, "ls; cat /tmp/t")).output == "2\n"
+            assert await fork.diff() == b""
+        async with parent.fork(1) as fork:
+            await bash(fork, "echo 3 | tee c /tmp/u")
+            async with fork.fork() as second:
+                assert (await bash(second, "cat * /tmp/t /tmp/u")).output == "1\n3\n2\n3\n"
+                assert [c.path for c in await second.changes()] == ["/workspace/a", "/workspace/c"]
+        with pytest.raises(UsageError, match="no receipt 3: they run from 1 to 2"):
+            await parent.fork(3).__aenter__()
+    assert left_in_engine() == []
+
+
+async def test_a_fork_keeps_deletions_owners_and_modes_in_every_volume(home, tmp_path):
+    image = images.derived(
+        images.busybox(),
+        "RUN mkdir -p /data /workspace && touch /data/seed /workspace/seed",
+        "VOLUME /data",
+    )
+    survey = "find /data /workspace | sort | xargs stat -c '%n %a %u:%g %h'"
+    async with Session.open(image=image, policy=policy(tmp_path, user="root")) as parent:
+        edit = "rm seed; touch f; chown 7:8 f .; chmod 4755 f; chmod 750 .; ln f g"
+        await bash(parent, f"cd /data; {edit}; cd /workspace; {edit}")
+        async with parent.fork() as fork:
+            assert (await bash(fork, survey)).output == (await bash(parent, survey)).output
+            assert await changed(fork, "touch /data/new") == {"/data/new": "created"}
+    assert left_in_engine() == []
+
+
+async def test_a_fork_knows_what_its_parent_has_applied(home, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a": "1\n"})
+    async with Session.open(repo, images.busybox()) as parent:
+        await bash(parent, "echo 2 > a")
+        await parent.apply()
+        async with parent.fork() as fork:
+            await bash(fork, "echo 3 > a")
+            await fork.apply()
+    assert (repo / "a").read_text() == "3\n"
+
+
+async def test_the_forks_model_has_the_conversation_and_is_told(home):
+    with MockChat([{"text": "First."}, {"text": "In the fork."}, {"text": "At home."}]) as model:
+        async with Session.open(
+            None, images.busybox(), model=model.spec, base_url=model.url
+        ) as parent:
+            await parent.run("Remember the word heron.")
+            async with parent.fork() as fork:
+                await fork.run("Go left.")
+            await parent.run("Go right.")
+    _, forked, original = (str(request["messages"]) for request in model.requests)
+    assert all(text in forked for text in ("heron", "First.", "This session was forked"))
+    assert not any(text in original for text in ("Go left.", "This session was forked"))
+
+
+async def test_a_fork_says_what_it_could_not_restore(home, tmp_path):
+    events, rules = [], policy(tmp_path, max_stored="1k")
+    async with Session.open(None, images.busybox(), rules, on_event=events.append) as parent:
+        await bash(parent, "seq 1000 > a")
+        await bash(parent, "rm a")
+        async with parent.fork(1):
+            assert Notice("Not restored, as its content was not stored: a") in events
+
+
+async def test_a_sparse_terabyte_is_not_copied(session):
+    await bash(session, "truncate -s 1T /tmp/huge")
+    with pytest.raises(UsageError, match=r"/tmp/huge .* 1024 GiB.* Remove"):
+        await session.fork().__aenter__()

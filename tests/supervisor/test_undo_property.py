@@ -1,0 +1,77 @@
+"""After random file operations, receipts agree with a scan, and undo gives any moment back.
+
+RECEIPT_SEEDS=100 runs more seeds.
+"""
+
+import os
+import random
+
+import pytest
+
+from geode_sandbox import Session
+from tests.supervisor.receipting import kinds, policy, tree
+
+SEEDS = range(int(os.environ.get("RECEIPT_SEEDS", "2")))
+
+OPERATIONS = [
+    *["echo {text} > {new}", "mkdir -p {new}/a; echo {text} > {new}/a/b"] * 2,
+    *["echo {text} > {old}", "echo {text} >> {old}", "sed -i s/1/2/ {old}", ": > {old}"],
+    *["chmod 755 {old}", "chmod 700 {old}", "chmod a-w {old}", "chmod -R u+w {old}"],
+    *["mkdir {new}", "rm -rf {old}", "cp -a {old} {new}", "mv {old} {new}", "mv -T {old} {other}"],
+    *["mv {old} swap; mv {other} {old}; mv swap {other}", "ln -s {name} {new}"],
+    *["ln {old} {new}", "ln {old} fleeting; echo {text} >> fleeting; rm -f fleeting"],
+    *["rm -rf {old}; mkdir {old}", "rm -rf {old}; echo {text} > {old}"],
+    "rm -rf {old}; ln -s {name} {old}",
+]
+
+
+def command(chance, now):
+    """Many operations fail, as on a read-only folder. That is part of the test."""
+    existing = sorted(now) or ["a"]
+    folders = [".", *(path for path in existing if now.get(path, "").startswith("d"))]
+    return "\n".join(
+        chance.choice(OPERATIONS).format(
+            old=chance.choice(existing),
+            other=chance.choice(existing),
+            new=f"{chance.choice(folders)}/{chance.choice(['a', 'b', 'c', 'a-b', 'a.b'])}",
+            name=chance.choice("abc"),
+            text=chance.randrange(10, 14),
+        )
+        for _ in range(chance.randint(1, 6))
+    )
+
+
+def difference(before, after):
+    return {
+        path: "created" if path not in before else "modified" if path in after else "deleted"
+        for path in before.keys() | after.keys()
+        if before.get(path) != after.get(path)
+    }
+
+
+async def wander(session, chance, moments):
+    now = await tree(session)
+    assert now == moments[max(moments)]
+    for _ in range(25):
+        if chance.random() < 0.2:
+            step = chance.choice(sorted(moments))
+            result = await session.undo(step)
+            assert result.status == "ok", (result.output, result.notes)
+        else:
+            step = command(chance, now)
+            result = await session.call("bash", command=step)
+        before, now = now, await tree(session)
+        assert kinds(result) == difference(before, now), step
+        assert now == moments.get(step, now), step
+        moments[result.receipt.number] = now
+    assert {each.tool for each in session.receipts if each.changes} <= {"bash", "undo"}
+
+
+@pytest.mark.parametrize("watches", [65536, 0], ids=["watches", "no_watches"])
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_receipts_agree_with_a_scan_and_undo_is_exact(home, tmp_path, seed, watches):
+    chance, moments = random.Random(f"{seed} {watches}"), {0: {}}
+    async with Session.open(policy=policy(tmp_path, watches=watches), keep=True) as session:
+        await wander(session, chance, moments)
+    async with Session.resume(session.id) as session:
+        await wander(session, chance, moments)
