@@ -3,13 +3,12 @@
 import asyncio
 import codecs
 import os
-import shutil
 import signal
 import sys
 import termios
 import tty
 from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from typing import Any
 
 import typer
@@ -25,6 +24,12 @@ from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.supervisor.session import Session
 
 _TIMED_OUT = 124
+# What a full-screen program leaves behind if it is killed: its own screen and scrolling region,
+# mouse, focus and paste reports, other keys and letters, a hidden cursor, no wrapping and colours.
+_RESET_SCREEN = (
+    b"\x1b[?1047l\x1b7\x1b[r\x1b8\x1b[?1000;1002;1003;1004;1006;2004l\x1b[?1l\x1b>\x1b(B"
+    b"\x1b[?25;7h\x1b[m"
+)
 
 
 def run_program(
@@ -109,8 +114,9 @@ def _sink(descriptor: int) -> Sink:
 
 
 def _size() -> list[int]:
-    columns, rows = shutil.get_terminal_size()
-    return [rows, columns]
+    # Asked of the terminal itself: an exported COLUMNS or LINES does not follow a resize.
+    columns, rows = os.get_terminal_size(1)
+    return [rows or 24, columns or 80]
 
 
 @contextmanager
@@ -119,5 +125,8 @@ def _terminal_restored() -> Iterator[None]:
     try:
         yield
     finally:
-        # Flushing drops any answer that the terminal has typed, which the host's shell would run.
-        termios.tcsetattr(0, termios.TCSAFLUSH, settings)
+        asyncio.get_running_loop().remove_signal_handler(signal.SIGWINCH)
+        with suppress(OSError, termios.error):  # The terminal may have been closed.
+            os.write(1, _RESET_SCREEN)
+            # Flushing drops any answer that it has typed, which the host's shell would run.
+            termios.tcsetattr(0, termios.TCSAFLUSH, settings)

@@ -43,20 +43,24 @@ class ScreenFilter:
     link, or that start a transfer, and the requests that move or report the window.
     """
 
+    _STRING = rb"(?:\x1b[\]PX^_k]|\xc2[\x90\x98\x9d-\x9f])"
+    # A terminal reads past a control character inside a sequence, so only whole ones are let by.
+    _HARMLESS = rb"\[[0-?]*[ -/]*[@-hj-su-~]|[ -/]+[0-~]|[0-Z\\`-~]"
     _DROPPED = re.compile(
-        rb"(?:\x1b[\]PX^_k]|\xc2[\x90\x98\x9d-\x9f])[^\x07\x1b]*(?:\x07|\x1b\\)?"
-        rb"|\x1b\[[0-?]*[ti]|\xc2[\x80-\x9f]|\x1b(?![ -~])"
+        _STRING + rb"[^\x07\x1b]*(?:\x07|\x1b\\)?|\x1b\[[0-?]*[ -/]*[ti]|\xc2[\x80-\x9f]"
+        rb"|\x1b(?!" + _HARMLESS + rb")"
     )
-    _UNFINISHED = re.compile(rb"(?:\x1b(?:\[[0-?]*|[\]PX^_k][^\x07\x1b]*\x1b?)?|\xc2)\Z")
-    _MAX_HELD = 4096
+    _UNFINISHED = re.compile(
+        rb"(?:(" + _STRING + rb")[^\x07\x1b]*(\x1b?)|\x1b(?:\[[0-?]{0,200})?[ -/]{0,9}|\xc2)\Z"
+    )
 
     def __init__(self) -> None:
         self._held = b""
 
     def feed(self, data: bytes) -> bytes:
-        data = self._held + data
-        held = self._UNFINISHED.search(data)
-        data, self._held = (data[: held.start()], held[0]) if held else (data, b"")
-        self._held = self._held if len(self._held) < self._MAX_HELD else b""
+        data, self._held = self._held + data, b""
+        if held := self._UNFINISHED.search(data):
+            # A string's text is never shown, so it need not be kept.
+            data, self._held = data[: held.start()], held[1] + held[2] if held[1] else held[0]
         # CAN ends any sequence, so what is on either side of a dropped one cannot join up.
         return self._DROPPED.sub(b"\x18", data)
