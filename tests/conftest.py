@@ -30,8 +30,9 @@ def home(no_provider_variables, tmp_path_factory, monkeypatch):
     yield folder
     if left := containers(f"geode-sandbox.owner={owner}"):
         docker("rm", "--force", "--volumes", *left)
-    for image in docker("images", "-q", "-f", f"label=geode-sandbox.owner={owner}").split():
-        subprocess.run(["docker", "rmi", image], capture_output=True, check=False)
+    for label in (owner, f"{owner}-setup"):
+        for image in docker("images", "-q", "-f", f"label=geode-sandbox.owner={label}").split():
+            subprocess.run(["docker", "rmi", image], capture_output=True, check=False)
 
 
 @pytest.fixture

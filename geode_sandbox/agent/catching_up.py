@@ -6,6 +6,7 @@ from geode_sandbox.agent import telling
 from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.core.messages import AssistantMessage, ToolResults
 from geode_sandbox.core.results import CallResult
+from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.tools.executor import Executor, result_of
 
 
@@ -14,7 +15,7 @@ def close_batch(conversation: Conversation, results: dict[str, CallResult]) -> N
     state, message = conversation.state, conversation.messages[-1]
     assert isinstance(message, AssistantMessage)
     answers = (
-        telling.tool_result(call, results.get(operation, telling.NO_RESULT))
+        telling.tool_result(call, _up_to_date(results.get(operation, telling.NO_RESULT)))
         for call, operation in zip(message.calls, state.pending, strict=True)
     )
     conversation.messages.append(ToolResults(results=tuple(answers)))
@@ -35,3 +36,19 @@ def catch_up(conversation: Conversation, executor: Executor) -> None:
     if news := telling.news(unseen.values(), executor.take_news()):
         conversation.say(news)
     state.receipts_told = log.count
+
+
+def was_settled(conversation: Conversation, log: ReceiptLog) -> bool:
+    """Whether the last answer was held back for uncertain receipts that are now all settled."""
+    state = conversation.state
+    if state.turn.reason != "unverified" or log.unsettled:
+        return False
+    return any(receipt.tool == "settle" for receipt in log.closed(state.receipts_told))
+
+
+def _up_to_date(result: CallResult) -> CallResult:
+    """An outcome that could not be had or stored at first may be on record by now."""
+    receipt = result.receipt
+    if result.status == "uncertain" and receipt and receipt.state != "dispatched":
+        return result_of(receipt)
+    return result

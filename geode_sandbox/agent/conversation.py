@@ -10,12 +10,22 @@ from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Journal
 
 
+class Candidate(BaseModel):
+    """An answer that has no verdict yet."""
+
+    text: str
+    is_cut: bool
+    is_forced: bool
+    """It was given with the tools withdrawn."""
+
+
 class TurnState(BaseModel):
     """What a new prompt starts afresh."""
 
     rounds: int = 0
     revisions: int = 0
     guards: Guards = Field(default_factory=Guards)
+    candidate: Candidate | None = None
     answer: str = ""
     verified: bool | None = None
     reason: Reason | None = None
@@ -30,6 +40,7 @@ class LoopState(BaseModel):
     replies: int = 0
     usage: Usage = Field(default_factory=Usage)
     cost_usd: float | None = 0
+    warned_of_budget: float | None = None
     pending: list[str] = Field(default_factory=list)
     """The operation ids of the last message's calls, until their results are in."""
     receipts_told: int = 0

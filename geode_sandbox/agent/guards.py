@@ -31,6 +31,10 @@ class Guards(BaseModel):
     same_call: Streak = Streak()
     same_success: Streak = Streak()
 
+    @property
+    def is_failing(self) -> bool:
+        return self.failed_rounds >= _FAILED_ROUNDS
+
     def observe(
         self, calls: Sequence[ToolCall], results: Sequence[CallResult], seconds: float
     ) -> str | None:
@@ -52,7 +56,7 @@ class Guards(BaseModel):
             if self.same_success.add(asked, got) >= _REPEATS:
                 error = f"The model made the same call {_REPEATS} times, with the same result."
                 raise Ending("repeated_success_no_progress", error)
-        if self.failed_rounds >= _FAILED_ROUNDS:
+        if self.is_failing:
             return (
                 f"Every call has failed for {self.failed_rounds} rounds. "
                 "Change your approach, or report what is in the way."

@@ -1,4 +1,4 @@
-"""What the model is told about its calls, and about changes that it did not see."""
+"""What the model is told about its calls, and it and the user about changes that they missed."""
 
 import base64
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from geode_sandbox.core.messages import Image, ToolCall, ToolResult
 from geode_sandbox.core.receipts import BACKGROUND, Receipt
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.text import one_line
-from geode_sandbox.tools.notes import BETWEEN_CALLS
+from geode_sandbox.tools.notes import BETWEEN_CALLS, summary
 
 INTERRUPTED = (
     "The session was interrupted during this call. It ran once, and its changes are still in place."
@@ -48,6 +48,28 @@ def news(receipts: Iterable[Receipt], notes: list[str]) -> str:
     lines += [note for note in notes if not note.startswith(BETWEEN_CALLS)]
     heading = "This happened while you were away, and its changes are still in place:"
     return "\n- ".join([heading, *lines]) if lines else ""
+
+
+def kept_changes(receipts: Iterable[Receipt]) -> str:
+    """For the user: what the receipts newer than the checkpoint changed. Empty where nothing."""
+    lines = [f"{_title(each)}: {summary(each.changes)}" for each in receipts if each.changes]
+    if (extra := len(lines) - _MAX_RECEIPTS) > 0:
+        lines[:extra] = [f"{extra} earlier receipts, which `geode-sandbox log` lists"]
+    heading = "These changes are newer than the checkpoint, and resuming does not undo them:"
+    return "\n  ".join([heading, *lines]) if lines else ""
+
+
+def uncertainty(session: str, receipt: Receipt) -> str:
+    """For the user."""
+    return (
+        f"{_title(receipt)} is uncertain. {' '.join(receipt.notes)}\n  No answer counts as "
+        f"verified until: geode-sandbox settle {session} {receipt.number} --applied|--not-applied"
+    )
+
+
+def _title(receipt: Receipt) -> str:
+    gist = one_line(" ".join(map(str, [receipt.tool, *receipt.arguments.values()])), 80)
+    return f"Receipt {receipt.number} ({gist})"
 
 
 def _line(receipt: Receipt) -> str:

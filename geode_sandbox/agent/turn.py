@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from geode_sandbox.agent.catching_up import catch_up, close_batch
-from geode_sandbox.agent.conversation import Conversation, TurnState
+from geode_sandbox.agent.conversation import Candidate, Conversation, TurnState
 from geode_sandbox.agent.endings import Ending, Reason
 from geode_sandbox.agent.verify import verify
 from geode_sandbox.core.errors import EngineError, StorageError
@@ -14,6 +14,7 @@ from geode_sandbox.core.events import ModelSaid, ModelText, Notice, Observer, Wo
 from geode_sandbox.core.messages import ToolCall, Usage
 from geode_sandbox.core.receipts import new_operation
 from geode_sandbox.core.results import CallResult
+from geode_sandbox.core.text import counted
 from geode_sandbox.models.base import Model, ModelError, Reply, Request
 from geode_sandbox.models.retry import complete_with_retries
 from geode_sandbox.store.journal import Journal
@@ -22,6 +23,13 @@ from geode_sandbox.tools.gates import Call
 from geode_sandbox.tools.plan import Plan
 
 MAX_REVISIONS = 2
+
+_WARNING_SHARE = 0.8
+_PAUSE_WHEN_FAILING = 1
+_LAST_ROUND = (
+    "This is your last reply, and no tool can be called in it. Say what is done and what is not."
+)
+_OVER_LIMIT = CallResult("error", "The run had reached its limit, so this call did not run.")
 
 _MODEL_ENDINGS: dict[str, Reason] = {
     "billing": "billing_error",
@@ -54,14 +62,16 @@ class Turn:
         try:
             self._prepare_input(prompt)
             while True:
+                if candidate := self.conversation.state.turn.candidate:
+                    await self._terminate(candidate)
                 request = self._prepare_call()
                 reply = await self._call_provider(request)
                 if reply.message.calls:
                     began = time.monotonic()
-                    results = await self._process_tools(reply.message.calls, request)
-                    self._observe(reply.message.calls, results, time.monotonic() - began)
+                    results = await self._process_tools(reply.message.calls)
+                    await self._observe(reply.message.calls, results, time.monotonic() - began)
                 elif reply.stop != "pause":
-                    await self._terminate(reply, request)
+                    self._propose(reply, request)
         except Ending as ending:
             self._end(ending)
         except StorageError as error:
@@ -70,6 +80,9 @@ class Turn:
             self._end(Ending("internal_error", str(error)))
         except asyncio.CancelledError:
             self._end(Ending("user_cancelled"))
+            raise
+        except Exception as error:
+            self._end(Ending("internal_error", repr(error)))
             raise
 
     def _prepare_input(self, prompt: str | None) -> None:
@@ -89,11 +102,16 @@ class Turn:
     def _prepare_call(self) -> Request:
         state, max_rounds = self.conversation.state, self.limits.max_rounds
         self._check_cost()
+        self._check_rounds()
+        is_last = state.turn.rounds + 1 == max_rounds
+        if is_last:
+            self.emit(Notice("This is the last round that --max-turns allows: it has no tools."))
+            self.conversation.say(_LAST_ROUND)
         return Request(
             system=state.system,
             messages=self.conversation.messages,
             tools=state.tools,
-            allow_tools=max_rounds is None or state.turn.rounds + 1 < max_rounds,
+            allow_tools=not is_last,
             cache_key=self.session,
         )
 
@@ -117,15 +135,16 @@ class Turn:
         self.conversation.messages.append(reply.message)
         return reply
 
-    async def _process_tools(
-        self, calls: tuple[ToolCall, ...], request: Request
-    ) -> list[CallResult]:
+    async def _process_tools(self, calls: tuple[ToolCall, ...]) -> list[CallResult]:
         state = self.conversation.state
         state.pending = [new_operation() for _ in calls]
         self.conversation.save()
-        if not request.allow_tools:
-            raise Ending("max_rounds", f"It used all its {self.limits.max_rounds} rounds.")
-        self._check_cost()
+        try:
+            self._check_rounds()
+            self._check_cost()
+        except Ending:
+            close_batch(self.conversation, dict.fromkeys(state.pending, _OVER_LIMIT))
+            raise
         batch = [
             Call(
                 call.name,
@@ -145,26 +164,38 @@ class Turn:
         state.receipts_told = self.executor.recorder.log.count
         return ordered
 
-    def _observe(
+    async def _observe(
         self, calls: tuple[ToolCall, ...], results: list[CallResult], seconds: float
     ) -> None:
-        if warning := self.conversation.state.turn.guards.observe(calls, results, seconds):
+        guards = self.conversation.state.turn.guards
+        if warning := guards.observe(calls, results, seconds):
             self.conversation.say(warning)
         self.conversation.save()
+        if guards.is_failing:
+            await asyncio.sleep(_PAUSE_WHEN_FAILING)
 
-    async def _terminate(self, reply: Reply, request: Request) -> None:
+    def _propose(self, reply: Reply, request: Request) -> None:
+        """Saved first, so that after a stop during the check, the same answer is checked again."""
+        turn = self.conversation.state.turn
+        turn.answer, turn.verified = reply.message.text, None
+        turn.candidate = Candidate(
+            text=turn.answer, is_cut=reply.stop == "length", is_forced=not request.allow_tools
+        )
+        self.conversation.save()
+
+    async def _terminate(self, candidate: Candidate) -> None:
         """Raises `Ending`, unless the answer is to be revised."""
         turn, limits = self.conversation.state.turn, self.limits
-        turn.answer = reply.message.text
-        verdict = await verify(reply, self.executor, limits.check, limits.check_timeout)
-        turn.verified = verdict.verified
+        verdict = await verify(candidate, self.executor, limits.check, limits.check_timeout)
+        turn.verified, turn.candidate = verdict.verified, None
+        self.conversation.state.receipts_told = self.executor.recorder.log.count
         summary = verdict.problem or ("passed" if verdict.verified else "nothing checked it")
         self.journal.attest(
             "verification", summary, verified=verdict.verified, problem=verdict.problem
         )
         if verdict.verified is not False:
-            raise Ending("natural" if request.allow_tools else "forced_text")
-        if not verdict.feedback or turn.revisions >= MAX_REVISIONS or not request.allow_tools:
+            raise Ending("forced_text" if candidate.is_forced else "natural")
+        if not verdict.feedback or turn.revisions >= MAX_REVISIONS or candidate.is_forced:
             raise Ending("unverified", verdict.problem)
         turn.revisions += 1
         self.emit(Notice(f"{verdict.problem} Revision {turn.revisions} of {MAX_REVISIONS}."))
@@ -179,11 +210,8 @@ class Turn:
             self.conversation.save()
         except StorageError as error:
             # The last checkpoint stands, and it is one that `resume` can go on from.
-            turn.reason, turn.error, turn.exit_code = (
-                "checkpoint_failed",
-                str(error),
-                error.exit_code,
-            )
+            turn.reason, turn.error = "checkpoint_failed", str(error)
+            turn.exit_code = error.exit_code
 
     def _account_for(self, reply: Reply) -> None:
         state, message = self.conversation.state, reply.message
@@ -198,6 +226,23 @@ class Turn:
         )
         if message.calls and message.text.strip():
             self.emit(ModelSaid(message.text))
+        self._warn_of_cost()
+
+    def _warn_of_cost(self) -> None:
+        state, budget = self.conversation.state, self.limits.budget
+        cost = state.cost_usd
+        if budget is None or cost is None or state.warned_of_budget == budget:
+            return
+        if _WARNING_SHARE * budget <= cost < budget:
+            state.warned_of_budget = budget
+            self.journal.note("cost_warning", cost_usd=cost, budget=budget)
+            self.emit(Notice(f"{cost / budget:.0%} of the ${budget:g} budget is spent."))
+
+    def _check_rounds(self) -> None:
+        max_rounds = self.limits.max_rounds
+        if max_rounds is not None and self.conversation.state.turn.rounds >= max_rounds:
+            error = f"It has had the {counted(max_rounds, 'round')} that --max-turns allows."
+            raise Ending("max_rounds", error)
 
     def _check_cost(self) -> None:
         budget, cost = self.limits.budget, self.conversation.state.cost_usd
@@ -205,4 +250,5 @@ class Turn:
             error = "A reply came with no known cost, so the budget cannot be kept."
             raise Ending("cost_budget_exceeded", error)
         if budget is not None and cost is not None and cost >= budget:
-            raise Ending("cost_budget_exceeded", f"It has spent ${cost:.4f} of its ${budget:g}.")
+            error = f"It has spent ${cost:.4f} of its ${budget:g}. Raise --budget to go on."
+            raise Ending("cost_budget_exceeded", error)

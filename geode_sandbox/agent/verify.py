@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from geode_sandbox.agent.conversation import Candidate
 from geode_sandbox.core.files import Change
-from geode_sandbox.models.base import Reply
 from geode_sandbox.tools.executor import Executor
 from geode_sandbox.tools.gates import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
@@ -24,10 +24,12 @@ class Verdict(NamedTuple):
     """For the model. Empty where a revision could not help."""
 
 
-async def verify(reply: Reply, executor: Executor, check: str | None, timeout: float) -> Verdict:
-    if not reply.message.text.strip():
+async def verify(
+    answer: Candidate, executor: Executor, check: str | None, timeout: float
+) -> Verdict:
+    if not answer.text.strip():
         return Verdict(False, "The answer is empty.", "Your answer was empty. Give one.")
-    if reply.stop == "length":
+    if answer.is_cut:
         feedback = "Your answer was cut off at the output limit. Give a shorter one."
         return Verdict(False, "The answer was cut off at the output limit.", feedback)
     verdict = await _run_check(executor, check, timeout) if check else Verdict(None)
@@ -50,10 +52,15 @@ async def _run_check(executor: Executor, check: str, timeout: float) -> Verdict:
     await executor.raise_if_broken([result])
     if result.status == "ok":
         return Verdict(True)
-    how = f"exited with code {result.exit_code}" if result.exit_code else f"ended: {result.status}"
+    if result.status == "timeout":
+        how = f"did not finish in {timeout:g} s"
+    else:
+        how = f"exited with code {result.exit_code}" if result.exit_code else "could not be run"
+    notes = "".join(f"\n[{note}]" for note in result.notes)
     return Verdict(
         False,
         f"The check {how}.",
         f"The check `{check}` {how}, so the task is not done. Your changes so far are still in "
-        f"place: do not repeat them. Find the cause and fix it. It printed:\n{result.output}",
+        f"place: do not repeat them. Find the cause and fix it. It printed:\n"
+        f"{result.output.rstrip()}{notes}",
     )

@@ -2,15 +2,13 @@
 
 import io
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from geode_sandbox.cli import options as o
-from geode_sandbox.cli.printing import complain, print_json, say, short_path
+from geode_sandbox.cli.printing import complain, ignored_names, print_json, say, short_path
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.core.files import Change
 from geode_sandbox.core.text import counted, one_line
 
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
@@ -25,7 +23,9 @@ def diff(session: o.SessionName = None, json: o.Json = False) -> None:
     files, ignored = records.workspace_changes()
     patch = io.BytesIO()
     is_piped = not (json or sys.stdout.isatty())
-    left_out = records.write_patch(files, sys.stdout.buffer if is_piped else patch)
+    # Under PYTHONUNBUFFERED, sys.stdout would pass over a write that a full disk cut short.
+    with open(sys.stdout.fileno(), "wb", closefd=False) as stdout:
+        left_out = records.write_patch(files, stdout if is_piped else patch)
     text = patch.getvalue().decode(errors="surrogateescape")
     if json:
         groups = {"changed": files, "ignored": ignored, "not_stored": left_out}
@@ -33,8 +33,13 @@ def diff(session: o.SessionName = None, json: o.Json = False) -> None:
         print_json({"session": records.record.id, "patch": text, **listed})
     elif text:
         typer.echo("\n".join(map(_coloured, text.removesuffix("\n").split("\n"))))
-    _name(_topmost(ignored), "Changed, but ignored, so not in the patch (`cp` fetches them)")
-    _name(left_out, "Too large for the patch (`apply` fetches them)")
+    if ignored:
+        names = ignored_names(ignored, _PATHS_NAMED)
+        complain(f"Ignored, so not in the patch (`cp` fetches them): {names}")
+    if left_out:
+        names = ", ".join(short_path(change.path) for change in left_out[:_PATHS_NAMED])
+        more = f" and {len(left_out) - _PATHS_NAMED} more" * (len(left_out) > _PATHS_NAMED)
+        complain(f"Too large for the patch (`apply` fetches them): {names}{more}")
     if warning := records.blind_spot():
         complain(warning)
 
@@ -74,8 +79,10 @@ def apply(
 
 
 def copy(
-    source: Annotated[str, typer.Argument(metavar="ID:PATH")],
-    destination: Annotated[Path, typer.Argument(metavar="DEST")],
+    source: Annotated[
+        str, typer.Argument(metavar="ID:PATH", help="With no ID, the latest session.")
+    ],
+    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new name, or a folder.")],
     json: o.Json = False,
 ) -> None:
     """Copy a file or a folder out of a session's container."""
@@ -98,15 +105,3 @@ def _coloured(line: str) -> str:
     # Control codes are spelled out: removing them would hide a part of what is being reviewed.
     shown = "\t".join(map(one_line, line.split("\t")))
     return typer.style(shown, _COLOURS.get(line[:1]), bold=line.startswith("diff "))
-
-
-def _topmost(changes: list[Change]) -> list[Change]:
-    paths = {change.path for change in changes}
-    return [change for change in changes if change.path.rpartition("/")[0] not in paths]
-
-
-def _name(changes: list[Change], heading: str) -> None:
-    if changes:
-        names = ", ".join(short_path(each.path) + each.remark for each in changes[:_PATHS_NAMED])
-        more = f" and {len(changes) - _PATHS_NAMED} more" if len(changes) > _PATHS_NAMED else ""
-        complain(f"{heading}: {names}{more}")

@@ -1,21 +1,41 @@
 """The `geode-sandbox` command. Each command imports what it needs only when it runs."""
 
+import io
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from geode_sandbox.cli import audit, changes, recovery, running, sessions
+from geode_sandbox.cli import audit, changes, policies, recovery, running, secrets, sessions, trust
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.core.errors import GeodeError
 
+_READER_LEFT = 141
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer would turn a broken pipe into exit code 1, which says that the work failed."""
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()
+        except BrokenPipeError:
+            # Whoever was reading has had enough, as `head` does.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(_READER_LEFT)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Run an AI agent on untrusted work, in a container, with a receipt for every change.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(running.run)
 app.command("exec", context_settings={"allow_interspersed_args": False})(running.execute)
@@ -32,6 +52,9 @@ app.command()(recovery.shell)
 app.command("rm")(sessions.remove)
 app.command("gc")(sessions.collect)
 app.add_typer(audit.app, name="audit")
+app.add_typer(policies.app, name="policy")
+app.add_typer(secrets.app, name="secret")
+app.command()(trust.trust)
 
 
 def _show_version(wanted: bool) -> None:
@@ -52,15 +75,10 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.
     try:
-        try:
-            app()
-        finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        # Whoever was reading has had enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        app()
     except GeodeError as error:
         _fail(str(error), error.exit_code)
     except OSError as error:

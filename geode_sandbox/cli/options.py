@@ -15,12 +15,27 @@ Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout, an
 Repo = Annotated[
     str | None,
     Option(
-        metavar="DIR",
+        metavar="DIR|URL",
         help="The folder to copy in. Default: the git work tree around this folder, else none.",
     ),
 ]
 Image = Annotated[str | None, Option(metavar="NAME", help="Any Linux image. Default: base.")]
-PolicyName = Annotated[str | None, Option(metavar="NAME|FILE", help="Default: untrusted.")]
+PolicyName = Annotated[
+    str | None, Option(metavar="NAME|FILE", help="Limits and allowed tools. Default: untrusted.")
+]
+Allow = Annotated[
+    list[str] | None,
+    Option(metavar="HOST[:PORT]|pip|apt|npm", help="Let the container reach it. Repeatable."),
+]
+Ask = Annotated[bool, Option("--ask", help="Ask about each other host, instead of refusing it.")]
+Network = Annotated[
+    str | None, Option(metavar="open", help="No allowlist: it can reach all that this machine can.")
+]
+Setup = Annotated[
+    str | None,
+    Option(metavar="CMD", help="Run first, as root, with the package hosts allowed. It is cached."),
+]
+NoCache = Annotated[bool, Option("--no-cache", help="Run --setup again.")]
 Variables = Annotated[
     list[str] | None,
     Option("-e", "--env", metavar="NAME[=VALUE]", help="Set a variable, or pass one of yours in."),
@@ -36,7 +51,8 @@ Model = Annotated[
         "-m",
         "--model",
         metavar="PROVIDER/MODEL",
-        help="anthropic/, openai/, zai/, openrouter/, local/NAME or replay/FILE.",
+        help="anthropic/, openai/, zai/, openrouter/, local/NAME or replay/FILE. "
+        "Default: the one in config.toml, else anthropic/claude-opus-5-5.",
     ),
 ]
 BaseUrl = Annotated[str | None, Option(metavar="URL", help="Where the provider's API is.")]
@@ -44,17 +60,19 @@ Check = Annotated[
     str | None,
     Option(metavar="CMD", help="Must exit 0, in a fresh process, for an answer to pass."),
 ]
-CheckTimeout = Annotated[float | None, Option(metavar="SECONDS", help="Default: 600.")]
+CheckTimeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="How long the check may take. Default: 600.")
+]
 Judge = Annotated[str | None, Option(metavar="none", help="Who judges the answer, after --check.")]
 Budget = Annotated[float | None, Option(metavar="USD", help="Stop at this cost.")]
 MaxTurns = Annotated[int | None, Option(metavar="N", help="Stop after this many replies.")]
 
 
-def repo_folder(repo: str | None) -> Path | None:
+def repo_folder(repo: str | None) -> str | Path | None:
     if repo == "":
         raise UsageError("--repo is empty. Give it a folder, or leave it out.")
     if repo is not None:
-        return Path(repo).expanduser()
+        return repo
     from geode_sandbox.sandbox.workspace.paths import find_work_tree
 
     return find_work_tree(Path.cwd())

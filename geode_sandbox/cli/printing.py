@@ -1,6 +1,7 @@
 """Plain output. All text that may be untrusted reaches the terminal through `printable`."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from geode_sandbox.core.text import one_line, printable
 KIND_MARKS = {"created": ("+", "green"), "modified": ("~", "yellow"), "deleted": ("-", "red")}
 
 _MAIN_ARGUMENTS = ("command", "argv", "args", "pattern", "path")
+_CACHE = re.compile(r"/(__pycache__|\.pytest_cache|\.git)(?:/|$)")
+_NAMES_SHOWN = 3
 
 
 def print_json(value: Any) -> None:
@@ -25,6 +28,11 @@ def say(text: str) -> None:
 
 def complain(text: str) -> None:
     typer.echo(printable(text), file=sys.stderr)
+
+
+def tidy(prose: str) -> str:
+    """A model's text, with no control codes and no run of blank lines."""
+    return re.sub(r"\n\s*\n", "\n\n", printable(prose)).strip()
 
 
 def short_path(path: str) -> str:
@@ -40,19 +48,40 @@ def gist(arguments: dict[str, Any], limit: int) -> str:
 
 
 def change_lines(changes: Sequence[Change], limit: int | None) -> list[tuple[str, str]]:
-    """Each line with its colour. With a limit, tracked files come first and `.git` is counted."""
-    shown = list(changes)
-    if limit is not None:
-        shown = [change for change in shown if "/.git/" not in change.path]
-        shown = sorted(shown, key=lambda change: not change.is_tracked)[:limit]
-    lines = []
-    for change in shown:
-        mark, colour = KIND_MARKS[change.kind]
-        lines.append((f"{mark} {short_path(change.path)}{change.remark}", colour))
-    if rest := len(changes) - len(shown):
-        where = "" if len(shown) == limit else " in .git"
-        lines.append((f"… {rest}{' more' * bool(shown)}{where}", "bright_black"))
+    """Each line with its colour. With a limit, tracked files come first and noise is folded."""
+    if limit is None:
+        return list(map(_change_line, changes))
+    shown = [change for change in changes if not _is_noise(change)]
+    shown.sort(key=lambda change: not change.is_tracked)
+    lines = list(map(_change_line, shown[:limit]))
+    if len(shown) > limit:
+        lines.append((f"… {len(shown) - limit} more", "bright_black"))
+    if noise := list(filter(_is_noise, changes)):
+        lines.append((f"· ignored: {ignored_names(noise, _NAMES_SHOWN)}", "bright_black"))
     return lines
+
+
+def ignored_names(changes: Sequence[Change], limit: int) -> str:
+    """The topmost of these paths. A cache is named once, however many folders have one."""
+    paths = {change.path for change in changes}
+    names: dict[str, None] = {}
+    for change in changes:
+        if cache := _CACHE.search(change.path):
+            names[f"{cache[1]}/"] = None
+        elif change.path.rpartition("/")[0] not in paths:
+            names[short_path(change.path) + change.remark] = None
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(list(names)[:limit]) + more
+
+
+def _is_noise(change: Change) -> bool:
+    is_inside = change.path.startswith(f"{WORKSPACE}/")
+    return not change.is_tracked and (is_inside or "/__pycache__/" in f"{change.path}/")
+
+
+def _change_line(change: Change) -> tuple[str, str]:
+    mark, colour = KIND_MARKS[change.kind]
+    return f"{mark} {short_path(change.path)}{change.remark}", colour
 
 
 def duration(seconds: float) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from geode_sandbox.cli.driving import read_input
-from geode_sandbox.cli.printing import change_lines, duration, gist
+from geode_sandbox.cli.printing import change_lines, duration, gist, tidy
 from geode_sandbox.core import events
 from geode_sandbox.core.text import one_line, printable
 from geode_sandbox.tools.approvals import Answer, Approver, Question
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from rich.status import Status
 
 _CHANGES_SHOWN = 5
+_ANSWERS: dict[bytes, Answer] = {b"y": "once", b"yes": "once", b"a": "always", b"always": "always"}
 # Without a terminal there is no status line, so a long wait is reported this often instead.
 _QUIET_SECONDS = 3
 
@@ -29,6 +30,7 @@ class Progress:
         self._status: Status | None = None
         self._spoke = time.monotonic()
         self._reply = ""
+        self._held: list[events.Event] | None = None
 
     def __enter__(self) -> "Progress":
         return self
@@ -37,6 +39,9 @@ class Progress:
         self.pause()
 
     def __call__(self, event: events.Event) -> None:
+        if self._held is not None:
+            self._held.append(event)
+            return
         match event:
             case events.Working(status):
                 self._reply = ""
@@ -48,7 +53,8 @@ class Progress:
                 if self._is_terminal:
                     self._work(" ".join(self._reply.split())[-70:])
             case events.ModelSaid(text):
-                self.line((printable(text).strip(), "italic"))
+                if said := tidy(text):
+                    self.line((said, "italic"))
             case events.CallStarted(tool, arguments):
                 if not self._calls:
                     self.pause()
@@ -86,7 +92,8 @@ class Progress:
         if self._is_terminal:
             from rich.text import Text
 
-            text = Text(status[: max(10, self.console.width - 4)], "dim")
+            text = Text(status, "dim")
+            text.truncate(max(10, self.console.width - 4), overflow="ellipsis")
             self._status = self._status or self.console.status(text)
             self._status.update(text)
             self._status.start()
@@ -97,23 +104,46 @@ class Progress:
         result = event.result
         mark = ("✓", "green") if result.status == "ok" else ("✗", "red")
         ending = f"exit {result.exit_code}" if result.exit_code else result.status
-        details = [duration(event.seconds), *([ending] if result.status != "ok" else [])]
+        details = [] if result.status == "denied" else [duration(event.seconds)]
+        details += [] if result.status == "ok" else [ending]
         name = f" {one_line(event.tool, 40):<10} ", "bold"
         room = max(20, self.console.width - 36)
         self.line(mark, name, gist(event.arguments, room), (f"  {', '.join(details)}", "dim"))
-        if result.status != "ok" and not result.exit_code and result.output:
-            self.line(("    " + one_line(result.output.partition("\n")[0], 300), "red"))
+        lines = printable(result.output).strip().splitlines()
+        if result.exit_code and lines:
+            self.line(
+                ("    " + one_line(lines[-1].strip(), max(20, self.console.width - 4)), "dim")
+            )
+        elif result.status in ("error", "denied") and lines:
+            self.line(("    " + one_line(lines[0], 300), "red"))
         changes = result.receipt.changes if result.receipt else []
         for text, colour in change_lines(changes, _CHANGES_SHOWN):
             self.line((f"    {text}", colour))
 
     async def _ask(self, question: Question) -> Answer:
         self.pause()
-        self.line((f"{question.tool} needs your approval: {question.reason}.", "bold yellow"))
+        self._held = []  # Other calls of the batch go on, and must not draw over the question.
+        typed = b""
+        try:
+            # A line typed ahead, or too late for the last question, is no answer to this one.
+            termios.tcflush(0, termios.TCIFLUSH)
+            self._show_question(question)
+            typed = await read_input()
+        finally:
+            if not typed.endswith(b"\n"):
+                self.line()
+            held, self._held = self._held, None
+            for event in held:
+                self(event)
+        return _ANSWERS.get(typed.strip().lower(), "no")
+
+    def _show_question(self, question: Question) -> None:
+        self.line(
+            (f"? {question.tool} needs your approval", "bold yellow"), f" ({question.reason})"
+        )
         for name, value in question.arguments.items():
-            self.line(f"  {name}: {one_line(json.dumps(value, ensure_ascii=False))}")
-        self.console.print("Run it? [y] once, [a] always, [n] no: ", end="")
-        # A line typed ahead, or too late for the last question, is no answer to this one.
-        termios.tcflush(0, termios.TCIFLUSH)
-        answers: dict[bytes, Answer] = {b"y": "once", b"yes": "once", b"a": "always"}
-        return answers.get((await read_input()).strip().lower(), "no")
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            # The bar marks every line of a value, so that none can pass for one of ours.
+            for number, line in enumerate(text.split("\n")):
+                self.line((f"  {'' if number else name:>8} │ ", "dim"), one_line(line))
+        self.console.print(f"  Run it? [y] once, [a] every {question.tool} call, [N] no: ", end="")

@@ -1,15 +1,13 @@
 """run, resume and exec."""
 
+import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from geode_sandbox.cli import options as o
 from geode_sandbox.core.errors import UsageError
-
-if TYPE_CHECKING:
-    pass
 
 
 def run(
@@ -24,6 +22,11 @@ def run(
     max_turns: o.MaxTurns = None,
     image: o.Image = None,
     policy: o.PolicyName = None,
+    setup: o.Setup = None,
+    no_cache: o.NoCache = False,
+    allow: o.Allow = None,
+    ask: o.Ask = False,
+    network: o.Network = None,
     env: o.Variables = None,
     memory: o.Memory = None,
     cpus: o.Cpus = None,
@@ -32,7 +35,17 @@ def run(
     backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
-    """Have an agent carry out a task, on a copy of your repo."""
+    """Have an agent carry out a task, on a copy of your repo.
+
+    Your folder is not touched: review the changes with `diff`, and take them with `apply`.
+
+    \b
+    Example:
+      geode-sandbox run "Fix the failing test" --check "pytest -q"
+
+    Exit codes: 0 done, 1 failed or not verified, 2 wrong usage, 3 a budget ran out,
+    4 the engine or the provider failed, 130 interrupted.
+    """
     from geode_sandbox.cli.turns import run_turn
     from geode_sandbox.supervisor.options import default_model
     from geode_sandbox.supervisor.session import Session
@@ -43,7 +56,14 @@ def run(
     agent = {"task": task, "model": model, "base_url": base_url, "check": check, "judge": judge}
     box = {"image": image, "policy": policy, "memory": memory, "cpus": cpus, "backend": backend}
     session = {"repo": o.repo_folder(repo), "env": o.variables(env), "id": id, "keep": not rm}
-    run_turn(Session.open, {**agent, **limits, **box, **session}, task, json)
+    reach = {
+        "setup": setup,
+        "no_cache": no_cache,
+        "allow": allow or (),
+        "ask": ask,
+        "network": network,
+    }
+    run_turn(Session.open, {**agent, **limits, **box, **reach, **session}, task, json)
 
 
 def resume(
@@ -90,9 +110,16 @@ def execute(
         str | None, typer.Option(metavar="ID", help="Run it in this session, not in a new one.")
     ] = None,
     stdin: Annotated[bool, typer.Option("-i", "--stdin", help="Pass stdin on to it.")] = False,
-    timeout: Annotated[float | None, typer.Option(metavar="SECONDS", help="Then exit 124.")] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Kill it after this long, and exit 124.")
+    ] = None,
     image: o.Image = None,
     policy: o.PolicyName = None,
+    setup: o.Setup = None,
+    no_cache: o.NoCache = False,
+    allow: o.Allow = None,
+    ask: o.Ask = False,
+    network: o.Network = None,
     env: o.Variables = None,
     memory: o.Memory = None,
     cpus: o.Cpus = None,
@@ -101,18 +128,27 @@ def execute(
     backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
-    """Run one program through the gates, with no model. Its output and exit code are passed on."""
+    """Run one program in a container, with no model.
+
+    It passes the same gates as an agent's call. Its output and exit code are passed on.
+    """
     from geode_sandbox.cli.programs import run_program
     from geode_sandbox.supervisor.session import Session
 
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise UsageError("--timeout must be a number of seconds above 0.")
     box: dict[str, Any] = {"image": image, "policy": policy, "memory": memory, "cpus": cpus}
-    box |= {"backend": backend, "id": id}
+    box |= {"backend": backend, "id": id, "setup": setup, "no_cache": no_cache}
+    box |= {"allow": allow or (), "ask": ask, "network": network}
+    if ask and stdin:
+        raise UsageError("--ask needs the keyboard, which -i gives to the program. Choose one.")
     chosen: dict[str, Any] = {"env": o.variables(env), "keep": not rm}
     if session is None:
         chosen |= {**box, "repo": o.repo_folder(repo), "title": " ".join(program)}
         return run_program(Session.open, chosen, program, stdin, timeout, json)
     if fixed := [name for name, value in {**box, "repo": repo, "env": env}.items() if value]:
-        raise UsageError(f"A session keeps its own --{fixed[0]}. Leave out that or --session.")
+        option = fixed[0].replace("_", "-")
+        raise UsageError(f"A session keeps its own --{option}. Leave out that or --session.")
     return run_program(Session.resume, {**chosen, "id": session}, program, stdin, timeout, json)
 
 

@@ -26,16 +26,7 @@ def list_sessions(json: o.Json = False) -> None:
         return print_json(sessions)
     if not sessions:
         return complain("There are no sessions yet. Start one with `geode-sandbox run`.")
-    rows = [("SESSION", "STATUS", "STARTED", "RECEIPTS", "TASK")] + [
-        (
-            s["session"],
-            s["status"],
-            _when(s["created_at"]),
-            str(s["receipts"]),
-            one_line(s["title"], 60),
-        )
-        for s in sessions
-    ]
+    rows = [("SESSION", "STATUS", "STARTED", "RECEIPTS", "TASK"), *map(_session_row, sessions)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
@@ -80,7 +71,10 @@ def log(
 def remove(
     sessions: Annotated[list[str], typer.Argument(metavar="ID...")], json: o.Json = False
 ) -> None:
-    """Remove a session: its container, its records, and any changes not yet applied."""
+    """Remove a session, with its container and records.
+
+    Any changes that were not applied are lost.
+    """
     from geode_sandbox.supervisor import housekeeping
 
     removed = housekeeping.remove(sessions)
@@ -110,20 +104,20 @@ def collect(
     return say(f"Removed {removed or 'nothing'}.{kept}")
 
 
+def _session_row(session: dict[str, Any]) -> tuple[str, ...]:
+    started, title = _when(session["created_at"]), one_line(session["title"], 60)
+    return session["session"], session["status"], started, str(session["receipts"]), title
+
+
 def _show_calls(records: "Records", full: bool) -> None:
     about = records.describe()
     lines = [f"Session {about['session']}: {about['status']}. {one_line(about['title'], 100)}"]
     # Reads and refusals have no receipt, so they come from the timeline.
-    others = [
-        row for row in records.journal("timeline") if row["kind"] == "call" and not row["receipt"]
-    ]
-    entries = [
-        (
-            row["at"],
-            [_call_line("", row["tool"], row["arguments"], row["status"], row["seconds"], full)],
-        )
-        for row in others
-    ]
+    entries = []
+    for row in records.journal("timeline"):
+        if row["kind"] == "call" and not row["receipt"]:
+            call = row["tool"], row["arguments"], row["status"], row["seconds"]
+            entries.append((row["at"], [_call_line("", *call, full)]))
     entries += [(r.ended_at or time.time(), _receipt_lines(r, full)) for r in records.receipts()]
     lines += [line for _, group in sorted(entries, key=lambda entry: entry[0]) for line in group]
     typer.echo("\n".join(lines))

@@ -2,46 +2,64 @@
 
 import sys
 
-from geode_sandbox.cli.printing import KIND_MARKS, say, short_path
+from geode_sandbox.cli.printing import KIND_MARKS, say, short_path, tidy
 from geode_sandbox.cli.progress import Progress
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.text import counted, printable
 from geode_sandbox.supervisor.records import Records
 
 _FILES_SHOWN = 20
+_TESTS_NAMED = 5
+_HEADINGS = {
+    "completed": "Completed",
+    "idle": "Nothing to do",
+    "unverified": "Not verified",
+    "user_cancelled": "Interrupted",
+    "max_rounds": "Out of rounds",
+    "cost_budget_exceeded": "Out of budget",
+    "context_exhausted": "Out of context",
+    "convergence_detected": "Stuck",
+    "repeated_success_no_progress": "Stuck",
+    "model_refusal": "Refused",
+}
 
 
 def show_summary(result: RunResult, progress: Progress, with_answer: bool) -> None:
     records = Records.find(result.session)
     progress.pause()
     progress.line()
-    if with_answer and result.answer:
-        _show_answer(result.answer)
-        progress.line()
+    if with_answer and tidy(result.answer):
+        _show_answer(result.answer, progress)
     _show_changes(result, records, progress)
-    verdict = {True: ", and the check passed", False: "", None: ""}[result.verified]
+    _show_ending(result, progress)
+    steps = _next_steps(result, records)
+    width = max(len(command) for command, _ in steps)
+    for command, purpose in steps:
+        progress.line((f"  geode-sandbox {command:<{width}}", "cyan"), (f"  # {purpose}", "dim"))
+
+
+def _show_answer(answer: str, progress: Progress) -> None:
+    if not sys.stdout.isatty():
+        return say(answer)
+    from rich.console import Console
+
+    # Not rendered as Markdown, which would turn __init__.py into init.py and hide <tags>.
+    Console().print(tidy(answer), markup=False, emoji=False, highlight=False)
+    return progress.line()
+
+
+def _show_ending(result: RunResult, progress: Progress) -> None:
+    heading = _HEADINGS.get(result.status, "Failed")
+    if result.status == "completed" and result.verified:
+        heading += ", and the check passed"
     colour = "green" if result.exit_code == 0 else "red"
-    progress.line(
-        (result.status.replace("_", " ").capitalize() + verdict, f"bold {colour}"), _cost(result)
-    )
+    progress.line((heading, f"bold {colour}"), (_cost(result), "dim"))
     if result.error:
         progress.line((printable(result.error), colour))
     if result.verified and result.changed_tests:
-        names = ", ".join(map(short_path, result.changed_tests[:5]))
-        progress.line((f"The agent changed test files, so review them: {names}", "yellow"))
-    for command, purpose in _next_steps(result, records):
-        progress.line("  ", (f"geode-sandbox {command}", "cyan"), (f"  # {purpose}", "dim"))
-
-
-def _show_answer(answer: str) -> None:
-    if sys.stdout.isatty():
-        from rich.console import Console
-        from rich.markdown import Markdown
-
-        # Entities such as &#27; are decoded after `printable` has looked, so none is left.
-        Console().print(Markdown(printable(answer).replace("&#", "&\u200b#"), hyperlinks=False))
-    else:
-        say(answer)
+        names = ", ".join(map(short_path, result.changed_tests[:_TESTS_NAMED]))
+        more = ", and more" * (len(result.changed_tests) > _TESTS_NAMED)
+        progress.line((f"The agent changed test files, so review them: {names}{more}", "yellow"))
 
 
 def _show_changes(result: RunResult, records: Records, progress: Progress) -> None:
@@ -58,24 +76,27 @@ def _show_changes(result: RunResult, records: Records, progress: Progress) -> No
 
 
 def _cost(result: RunResult) -> str:
-    cost = (
-        "cost unknown"
-        if result.cost_usd is None
-        else f"${result.cost_usd:.{2 if result.cost_usd >= 0.1 else 4}f}"
-    )
-    tokens = f"{result.usage.input_tokens:,} tokens in, {result.usage.output_tokens:,} out"
-    return f" · {counted(result.rounds, 'round')} · {tokens} · {cost}"
+    parts, usage = ["", counted(result.rounds, "round")], result.usage
+    if usage.input_tokens or usage.output_tokens:
+        parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
+    if result.cost_usd is None:
+        parts.append("cost unknown")
+    else:
+        parts.append(f"${result.cost_usd:.{4 if 0 < result.cost_usd < 0.1 else 2}f}")
+    return " · ".join(parts)
 
 
 def _next_steps(result: RunResult, records: Records) -> list[tuple[str, str]]:
-    name = result.session
-    steps = (
-        [(f"log {name}", "see the receipts")]
-        if not result.changed
-        else [(f"diff {name}", "review the changes")]
-    )
-    if result.changed and records.record.repo:
-        steps.append((f"apply {name}", "write them into the repo"))
-    if result.exit_code > 1 and records.record.container:
-        steps.append((f"resume {name}", "go on with the task"))
+    name, record = result.session, records.record
+    if not result.changed:
+        steps = [(f"log {name}", "see the receipts")]
+    else:
+        steps = [(f"diff {name}", "review the changes")]
+        if record.repo:
+            steps.append((f"apply {name}", "write them into the repo"))
+        elif record.container:
+            steps.append((f"cp {name}:. FOLDER", "copy the workspace out"))
+    if result.exit_code > 1 and record.container:
+        budget = " --budget USD" * (result.status == "cost_budget_exceeded")
+        steps.append((f"resume {name}{budget}", "go on with the task"))
     return steps

@@ -27,7 +27,6 @@ def run_turn(opening: Opening, options: dict[str, Any], prompt: str | None, json
                 progress.line((f"Session {session.id}", "dim"))
                 await session.run(prompt)
         except asyncio.CancelledError:
-            progress.line(("Interrupted.", "yellow"))
             return session.last_run.cancelled() if session else None
         return session.last_run
 
@@ -35,6 +34,8 @@ def run_turn(opening: Opening, options: dict[str, Any], prompt: str | None, json
         result = drive(turn())
         if result:
             show_summary(result, progress, with_answer=not json)
+        else:
+            progress.line(("Interrupted before the session was open.", "yellow"))
     if json:
         print_json(result.to_json() if result else {"status": "user_cancelled"})
     raise typer.Exit(result.exit_code if result else INTERRUPTED)

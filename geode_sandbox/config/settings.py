@@ -3,11 +3,10 @@
 import os
 from pathlib import Path
 
-from geode_sandbox.config.folders import config_folder
+from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.policy import DEFAULT_POLICY
 from geode_sandbox.config.toml_files import Table, read_toml, validated
-
-PROJECT_FILES = (".geode-sandbox/config.toml", ".geode-sandbox.toml", "geode-sandbox.toml")
+from geode_sandbox.core.errors import UsageError
 
 
 class Settings(Table, frozen=True):
@@ -20,8 +19,20 @@ class Settings(Table, frozen=True):
 
 def load_settings() -> Settings:
     path = config_folder() / "config.toml"
-    return validated(Settings, read_toml(path), path) if os.path.lexists(path) else Settings()
+    if not os.path.lexists(path):
+        return Settings()
+    settings = validated(Settings, read_toml(path), path)
+    if settings.base_url and not settings.model:
+        raise UsageError(f"{path}: base_url is used only with model. Set both, or neither.")
+    return settings.model_copy(update=_anchored(settings, path.parent))
 
 
-def ignored_project_files(repo: Path) -> list[Path]:
-    return [repo / name for name in PROJECT_FILES if os.path.lexists(repo / name)]
+def _anchored(settings: Settings, folder: Path) -> dict[str, str]:
+    """A relative path must not start at the current folder, which may be an untrusted repo."""
+    paths = {}
+    if settings.policy not in (each.stem for each in shipped("policies").glob("*.toml")):
+        paths["policy"] = str(folder / os.path.expanduser(settings.policy))
+    provider, _, file = (settings.model or "").strip().partition("/")
+    if provider == "replay" and file:
+        paths["model"] = f"replay/{folder / os.path.expanduser(file)}"
+    return paths

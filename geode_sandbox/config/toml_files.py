@@ -35,6 +35,8 @@ def validated(model: type[T], values: dict[str, Any], source: object) -> T:
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
+        if problem["type"] == "model_type":
+            raise UsageError(f"{source}: {key} must be a table. Write [{key}].") from error
         if problem["type"] != "extra_forbidden":
             reason = problem["msg"].removeprefix("Value error, ")
             raise UsageError(f"{source}: {key}: {reason}.") from error

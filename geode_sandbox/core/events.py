@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from geode_sandbox.core.progress import Report
 from geode_sandbox.core.results import CallResult
 
 
@@ -51,3 +52,7 @@ class CallEnded:
 
 Event = Working | Notice | ModelText | ModelSaid | CallStarted | CallEnded
 Observer = Callable[[Event], None]
+
+
+def reporter(emit: Observer) -> Report:
+    return lambda status: emit(Working(status))

@@ -8,6 +8,7 @@ from .places import PROGRAMS, WORKSPACE, parent
 
 _SANDBOX_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_PRELOADS = ("LD_PRELOAD", "LD_AUDIT")
 _GIT_CONFIG = """[user]
 \tname = geode-sandbox
 \temail = agent@geode-sandbox.invalid
@@ -34,6 +35,16 @@ class Account(NamedTuple):
         path = f"{given.get('PATH', _DEFAULT_PATH)}:{self.home}/.local/bin:{PROGRAMS}"
         identity = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
         return {**identity, **given, "PATH": path}
+
+
+def without_preload(environment: dict[str, str]) -> tuple[dict[str, str], str]:
+    """The variables for a toolbox program, and a line for bash that brings back the others.
+
+    A library built for the image's libc can crash a program that is built for ours.
+    """
+    ours = {name: value for name, value in environment.items() if name not in _PRELOADS}
+    values = {n: v.replace("'", "'\\''") for n, v in environment.items() if n in _PRELOADS}
+    return ours, "".join(f"export {name}='{value}'; " for name, value in values.items())
 
 
 def find(user: str) -> Account:
@@ -64,6 +75,7 @@ def settle_in(account: Account, own_workspace: bool) -> list[str]:
     """Add what the image lacks for this user. Returns the paths made or changed."""
     name, uid, gid, _, home = account
     made = _make_folder("/etc", 0o755, 0, 0) + _make_folder("/tmp", 0o1777, 0, 0)
+    made += _make_folder(WORKSPACE, 0o755, uid, gid)
     made += _make_folder(home, 0o755, uid, gid)
     if all(row[2] != str(uid) for row in _table("/etc/passwd", 6)):
         made += _append("/etc/passwd", f"{name}:x:{uid}:{gid}::{home}:{PROGRAMS}/bash\n")

@@ -40,7 +40,7 @@ class Stream:
         self.on_resize: Callable[[bytes], object] | None = None
         self._link, self._number = link, number
         self._inbox: deque[bytes] = deque()
-        self._credit = wire.WINDOW
+        self._credit = self._window = self.request.get("window", wire.WINDOW)
         self._consumed = 0
 
     async def wait(
@@ -72,16 +72,17 @@ class Stream:
             raise Interrupted("cancelled")
         data = self._inbox.popleft()
         self._consumed += len(data)
-        if self._consumed >= wire.WINDOW // 4:
+        if self._consumed >= self._window // 4:
             self._send(wire.CREDIT, wire.COUNT.pack(self._consumed))
             self._consumed = 0
         return data
 
     async def write(self, data: bytes, kind: int = wire.DATA) -> None:
-        for start in range(0, len(data), wire.MAX_FRAME):
-            piece = memoryview(data)[start : start + wire.MAX_FRAME]
+        size = min(wire.MAX_FRAME, self._window // 4)
+        for start in range(0, len(data), size):
+            piece = memoryview(data)[start : start + size]
             if self._credit < len(piece):
-                await self.wait(lambda: self._credit >= wire.MAX_FRAME or not self.attached)
+                await self.wait(lambda: self._credit >= size or not self.attached)
             self._credit -= len(piece)
             self._send(kind, piece)
 

@@ -41,13 +41,13 @@ class Guest:
 
     async def _answer(self, stream: Stream) -> Reply:
         request = stream.request
+        self._link.lease_seconds = request.get("lease_seconds", self._link.lease_seconds)
         try:
             if request["do"] == "status":
                 return {"boot": self._boot, "started": self._workload is not None}, b""
             if request["do"] == "survey":
                 return survey(request["user"])
             if self._workload is None:
-                self._link.lease_seconds = request["lease_seconds"]
                 self._workload = Workload(request)
                 fields, listing = await self._workload.begin(stream)
                 return {**fields, "boot": self._boot}, listing

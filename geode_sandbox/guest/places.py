@@ -4,6 +4,7 @@ WORKSPACE = "/workspace"
 TOOLBOX = "/.geode"
 PROGRAMS = f"{TOOLBOX}/bin"
 SCRATCH = "/.geode-run"
+PROXY_PORT = 28128
 
 UNRECORDED = frozenset({"/proc", "/sys", "/dev", TOOLBOX, SCRATCH})
 

@@ -6,7 +6,6 @@ through `setsid`, `env -i` and a change of parent, and the guest can read it wit
 
 import _signal as signal  # type: ignore[import-not-found]  # `signal` only adds slow enums.
 import fcntl
-import itertools
 import os
 import resource
 import time
@@ -21,7 +20,11 @@ _RLIMIT_LOCKS = 10
 _TAG_LINE = b"Max file locks"
 _GRACE_SECONDS = 1
 _EXITING = 0x4
+_KILLED = 0x400 | _EXITING
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_PROCESS_GROUPS = ("/sys/fs/cgroup", "/sys/fs/cgroup/pids")
+# A fork loop that gives up leaves its own place free, and those of its parents.
+_NEARLY_FULL = 4
 
 
 class Child:
@@ -33,17 +36,28 @@ class Child:
         if self.code is None:
             _send(self.pid, signal.SIGKILL)
 
+    def is_dying(self) -> bool:
+        """A process that has been killed can take a while to end."""
+        fields = _stat(self.pid)
+        pending_kill = 1 << (signal.SIGKILL - 1)
+        return not fields or bool(int(fields[6]) & _KILLED or int(fields[28]) & pending_kill)
+
 
 class Processes:
     def __init__(self, account: Account, environment: dict[str, str]) -> None:
         self.account, self.environment = account, environment
-        self.new_tag = itertools.count(1_000_000).__next__
+        self.last_tag = 1_000_000
         self._children: dict[int, Child] = {}
         self._residents = {1}
+        self._refused_forks = 0
         counters = [path for path in _MEMORY_EVENTS if os.path.exists(path)]
         self._memory_events = os.open(counters[0], os.O_RDONLY) if counters else None
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         loop.start(self._reap(linux.signal_descriptor(signal.SIGCHLD)))
+
+    def new_tag(self) -> int:
+        self.last_tag += 1
+        return self.last_tag
 
     def start(
         self, body: Callable[[], object], descriptors: dict[int, int], tag: int | None = None
@@ -90,6 +104,23 @@ class Processes:
                 _send(pid, signal.SIGKILL)
             await loop.sleep(0.002)
 
+    def hit_the_limit(self) -> bool:
+        """Whether a fork was refused since this was last asked, and there is still no room."""
+        for folder in _PROCESS_GROUPS:
+            with suppress(OSError, ValueError):
+                refused, current, most = (
+                    _number(f"{folder}/pids.{name}") for name in ("events", "current", "max")
+                )
+                known, self._refused_forks = self._refused_forks, refused
+                return refused > known and most - current <= _NEARLY_FULL
+        return False
+
+    async def make_room(self) -> None:
+        """End the call that has left the most processes running."""
+        tags = [tag for tag in map(_tag_of, self.running()) if tag is not None]
+        if tags:
+            await self.end(max(sorted(set(tags), reverse=True), key=tags.count))
+
     def memory_kills(self) -> int:
         if self._memory_events is None:
             return 0
@@ -109,6 +140,16 @@ class Processes:
         lines = (line for text in maps if b"s " in text for line in text.split(b"\n"))
         rows = (line.split(None, 5) for line in lines if b"w-s " in line or b"wxs " in line)
         return {os.fsdecode(row[5]) for row in rows if len(row) == 6 and row[5].startswith(b"/")}
+
+    def nameless_files(self) -> list[os.stat_result]:
+        """Files that were removed while open. They take up space that no walk finds."""
+        found = []
+        linux.access_files_as(self.account.uid, self.account.gid)
+        for pid in self.running():
+            with suppress(OSError):
+                found += [os.stat(each.path) for each in os.scandir(f"/proc/{pid}/fd")]
+        linux.access_files_as(0, 0)
+        return [status for status in found if not status.st_nlink]
 
     async def _reap(self, signals: int) -> None:
         while True:
@@ -169,13 +210,22 @@ def _read(pid: int, name: str) -> bytes:
         return b""
 
 
+def _number(path: str) -> int:
+    with open(path, "rb", buffering=0) as file:
+        return int(file.readall().partition(b"\n")[0].removeprefix(b"max "))
+
+
 def _tag_of(pid: int) -> int | None:
     words = _read(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
     return int(words[0]) if words and words[0].isdigit() else None
 
 
+def _stat(pid: int) -> list[bytes]:
+    return _read(pid, "stat").rpartition(b") ")[2].split()
+
+
 def _is_alive(pid: int) -> bool:
-    fields = _read(pid, "stat").rpartition(b") ")[2].split()
+    fields = _stat(pid)
     # A process whose first thread has ended looks dead, but has other threads.
     return bool(fields) and (not int(fields[6]) & _EXITING or int(fields[17]) > 1)
 

@@ -7,9 +7,11 @@ from contextlib import suppress
 from functools import partial
 
 from . import loop, wire
+from .account import without_preload
+from .files.job import Refusal, check_outside_git
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes, Sink
-from .places import WORKSPACE
+from .places import PROGRAMS, WORKSPACE
 from .processes import Processes
 
 
@@ -85,17 +87,40 @@ async def _feed(stream: Stream, descriptor: int) -> None:
     os.close(descriptor)
 
 
+def _is_ours(name: str, environment: dict[str, str]) -> bool:
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path(environment))
+    return next(filter(os.path.isfile, paths), "").startswith(f"{PROGRAMS}/")
+
+
+def _check_searchable(request: wire.Fields, path: str) -> None:
+    check_outside_git(request, path)
+    given = request["searches"]  # /dev/stdin leads to a pipe, which has no real path.
+    if os.path.exists(given) and not (os.path.isfile(given) or os.path.isdir(given)):
+        raise Refusal(f"{given} is not a regular file or a folder.")
+
+
 def _execute(request: wire.Fields, environment: dict[str, str]) -> None:
     argv = request["argv"]
     if request.get("terminal"):
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    plain, exports = without_preload(environment)
+    if exports and _is_ours(argv[0], environment):
+        environment = plain
+        if request.get("script"):
+            argv[2] = exports + argv[2]
+        elif request.get("terminal"):
+            environment["PROMPT_COMMAND"] = f"{exports}unset PROMPT_COMMAND"
     try:
+        if not os.access(WORKSPACE, os.X_OK):
+            os.write(2, f"{WORKSPACE} cannot be entered. Mend its mode with bash.\n".encode())
+            os._exit(126)
         os.chdir(WORKSPACE)
-        searched = request.get("searches", ".")
-        if os.path.exists(searched) and not (os.path.isfile(searched) or os.path.isdir(searched)):
-            os.write(2, os.fsencode(f"{searched} is not a regular file or a folder.\n"))
-            os._exit(2)
+        if "searches" in request:
+            _check_searchable(request, os.path.realpath(request["searches"]))
         os.execvpe(argv[0], argv, {**environment, **request.get("env", {})})
+    except Refusal as refusal:
+        os.write(2, os.fsencode(f"{refusal}\n"))
+        os._exit(2)
     except OSError as error:
         os.write(2, os.fsencode(f"{argv[0]}: {error.strerror}\n"))
         os._exit(127 if isinstance(error, FileNotFoundError) else 126)

@@ -7,11 +7,13 @@ command is in a file, its output goes to a FIFO, and its exit code comes back on
 import fcntl
 import os
 import re
+import sys
 import termios
 import time
 from contextlib import suppress
 
 from . import loop, wire
+from .account import without_preload
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes
 from .places import PROGRAMS, SCRATCH, WORKSPACE
@@ -38,10 +40,10 @@ readonly __g='{{
   \builtin ulimit -Sx $__t; \builtin trap __geode_save EXIT; \exec >|{_OUTPUT} 2>&1
   {{ \builtin source {_COMMAND}; }} </dev/null 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
   {{ __t=$?; POSIXLY_CORRECT=1; \trap - DEBUG ERR RETURN EXIT
-     \set +aefkmuvxCET +o pipefail; \unset -f builtin exec; }} &>/dev/null
+     \set +abefkmuvxCEHPT -Bh +o pipefail +o history; \unset -f builtin exec; }} &>/dev/null
   \exec &>/dev/null; \builtin echo "$__t" >&9 || \exit "$__t"
-  \trap - 1 2 3 4 5 6 7 8 10 11 12 13 14 15 17 18 20 21 22 28
-  for __t in /proc/self/fd/??*; do __t=${{__t##*/}}; [[ $__t == *\* ]] || \exec {{__t}}>&-; done
+  \trap - {{1..31}} {{34..64}}
+  for __t in /proc/self/fd/*; do __t=${{__t##*/}}; [[ $__t == ? ]] || \exec {{__t}}>&-; done
   __geode_save
 }}'
 shopt -s expand_aliases
@@ -61,12 +63,13 @@ class _Bash:
     def __init__(self, processes: Processes, state: bytes) -> None:
         options = re.search(rb'^declare -\S+ BASHOPTS="(.*)"', state, re.MULTILINE)
         enable = b"shopt -s %s\n" % options[1].replace(b":", b" ") if options else b""
-        restore = _OWN_VARIABLE.sub(b"", state) + _RETURN if state else b""
+        environment, exports = ({}, "") if state else without_preload(processes.environment)
+        restore = _OWN_VARIABLE.sub(b"", state) + _RETURN if state else os.fsencode(exports)
         _write(_STARTUP, _DRIVER.encode() + enable + restore)
-        environment = {} if state else processes.environment
 
         def become_bash() -> None:
-            os.chdir(WORKSPACE)
+            with suppress(OSError):  # If the workspace's mode is broken, only a shell can mend it.
+                os.chdir(WORKSPACE)
             os.execve(f"{PROGRAMS}/bash", ["bash", "--norc"], environment)
 
         lines, self.lines = os.pipe()
@@ -93,7 +96,14 @@ class _Bash:
         return None
 
     def wants_input(self) -> bool:
-        return self.lines >= 0 and not any(fcntl.ioctl(self.lines, termios.FIONREAD, bytes(4)))
+        return self.lines >= 0 and not self._unread()
+
+    def died_before_the_command(self) -> bool:
+        """More is unread than the empty line that follows it."""
+        return self.child.code is not None and self.lines >= 0 and self._unread() > 1
+
+    def _unread(self) -> int:
+        return int.from_bytes(fcntl.ioctl(self.lines, termios.FIONREAD, bytes(4)), sys.byteorder)
 
     def hang_up(self) -> None:
         if self.lines >= 0:
@@ -109,8 +119,7 @@ class Shell:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
         self._state = b""
-        _write(_STATE, b"")
-        os.chown(_STATE, processes.account.uid, processes.account.gid)
+        self._make_state_file()
         self._make_fifo()
         self._bash = _Bash(processes, b"")
 
@@ -119,7 +128,7 @@ class Shell:
         if renewed:
             self._renew()
         _write(_COMMAND, os.fsencode(stream.request["command"]))
-        fifo = os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+        fifo = self._open_fifo()
         capture = Capture(stream.request["limit"])
         pipes = Pipes({fifo: capture.add})
         # bash reads the empty line only when it has finished with the first.
@@ -135,6 +144,8 @@ class Shell:
             outcome["status"] = interruption.status
         if background := await pipes.finish(stream):
             self._make_fifo()
+        if not renewed and "status" not in outcome and self._bash.died_before_the_command():
+            return await self.run(stream, tag)
         return {**outcome, "output": capture.text(), "background": background}
 
     async def _follow(self, stream: Stream, pipes: Pipes, fifo: int) -> int:
@@ -163,13 +174,23 @@ class Shell:
                 widen(fifo)
 
     def _renew(self) -> None:
-        with open(_STATE, "rb") as file:
-            state = file.read()
-        if state.endswith(_WHOLE):
-            self._state = state
+        with suppress(FileNotFoundError), open(_STATE, "rb") as file:
+            if (state := file.read()).endswith(_WHOLE):
+                self._state = state
+        self._make_state_file()
         fresh = _Bash(self._processes, self._state)
         self._bash.close()
         self._bash = fresh
+
+    def _make_state_file(self) -> None:
+        _write(_STATE, b"")
+        os.chown(_STATE, self._processes.account.uid, self._processes.account.gid)
+
+    def _open_fifo(self) -> int:
+        with suppress(FileNotFoundError):
+            return os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+        self._make_fifo()  # A root workload has removed it.
+        return os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
 
     def _make_fifo(self) -> None:
         with suppress(FileNotFoundError):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from . import linux, loop, pack, scan
 from .hard_links import HardLinks
 from .look import Inode, Look
-from .places import ENGINE_FILES, UNRECORDED, within
+from .places import ENGINE_FILES, UNRECORDED, WORKSPACE, within
 
 _WRITES = linux.IN_MODIFY | linux.IN_CREATE | linux.IN_MOVED_TO
 _NAMING = linux.IN_CREATE | linux.IN_MOVED_TO | linux.IN_DELETE | linux.IN_MOVED_FROM
@@ -27,6 +27,8 @@ _TICK_NS = 20_000_000
 # Past this, a listing of the whole scope takes less memory than the paths do.
 _MAX_PENDING = 100_000
 _MAX_MAPPED_FILE = 100 * 2**20
+# The engine makes this anew for each container.
+_ENGINE_MARK = "/.dockerenv"
 
 
 class Watcher:
@@ -65,11 +67,16 @@ class Watcher:
     def covers(self, path: str) -> bool:
         return any(within(path, top) for top in self._scope)
 
-    def relist(self, paths: Iterable[str]) -> None:
-        self._trees.update(filter(self.covers, paths))
+    def relist_own(self, paths: Iterable[str]) -> None:
+        """These, and all else that the image's survey cannot speak for."""
+        files = (path for path in self._scope if not os.path.isdir(path))
+        self._relist([*paths, *files, WORKSPACE, *ENGINE_FILES, _ENGINE_MARK])
 
     def relist_all(self) -> None:
-        self.relist([*self._scope, *ENGINE_FILES])
+        self._relist([*self._scope, *ENGINE_FILES])
+
+    def _relist(self, paths: Iterable[str]) -> None:
+        self._trees.update(filter(self.covers, paths))
 
     def pending(self) -> bool:
         self._drain()

@@ -15,7 +15,7 @@ REQUEST = 4  # Opens a stream.
 REPLY = 5  # Closes it.
 DATA = 6
 ERRORS = 7  # A program's stderr.
-END = 8  # The host has no more DATA for this stream.
+END = 8  # The sender has no more DATA for this stream.
 CREDIT = 9  # The receiver has consumed this many bytes, so the sender may send as many more.
 CANCEL = 10
 RESIZE = 11  # A terminal's new rows and columns.
@@ -25,6 +25,10 @@ MAX_FRAME = 256 * 1024
 MAX_MESSAGE = 256 * 2**20
 WINDOW = 2 * 2**20
 """How many bytes of DATA and ERRORS a stream may have on their way."""
+
+CONNECTION_WINDOW = 256 * 1024
+"""Smaller, since a call's frames wait behind whatever a download has on its way."""
+MAX_CONNECTIONS = 128
 
 COUNT = struct.Struct("!I")
 SIZE = struct.Struct("!HH")

@@ -29,6 +29,12 @@ class _Connection:
                 os.close(descriptor)
         widen(self.requests)
         widen(self.replies)
+        self._checked_at = processes.last_tag
+
+    def is_usable(self, last_tag: int) -> bool:
+        """A command that has run since the last look may have killed it."""
+        checked_at, self._checked_at = self._checked_at, last_tag
+        return self.child.code is None and (checked_at == last_tag or not self.child.is_dying())
 
     async def relay(self, stream: Stream, request: wire.Fields) -> wire.Fields:
         await stream.copy_to(self.requests, wire.encode(wire.REQUEST, 0, wire.message(request)))
@@ -83,7 +89,7 @@ class Workers:
         while True:
             if self._idle:
                 worker = self._idle.pop()
-                if worker.child.code is None:
+                if worker.is_usable(self._processes.last_tag):
                     return worker
                 worker.close()
             elif self._busy < _MAX_WORKERS:

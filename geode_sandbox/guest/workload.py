@@ -1,14 +1,18 @@
 """The running workload, and each thing that the host can ask of it."""
 
 import os
+import resource
 import stat
 import time
 
 from . import account, git_head, pack, program, scan, wire
+from .disk import DiskWatch
 from .files.serving import OPERATIONS
+from .gateway import Gateway
 from .link import Interrupted, Stream
 from .places import ENGINE_FILES, WORKSPACE, parent, within
 from .processes import Processes
+from .reads import Reads
 from .shell import Shell
 from .watch import Watcher
 from .workers import Workers
@@ -37,12 +41,17 @@ class Workload:
     def __init__(self, request: wire.Fields) -> None:
         self.epoch = request["epoch"] or time.time_ns() - 20_000_000
         self.account = account.find(request["user"])
-        self._made = account.settle_in(self.account, own_workspace=not request["epoch"])
+        self._made = account.settle_in(self.account, request["own_workspace"])
         scope = {*request["scope"], WORKSPACE, "/tmp", self.account.home}
         self._scope = [
             path for path in scope if not any(top != path and within(path, top) for top in scope)
         ]
         self._processes = Processes(self.account, self.account.environment(request["env"]))
+        # Every process inherits it. A hard limit, so that the workload cannot raise it again.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (request["disk"], request["disk"]))
+        self._disk = DiskWatch(request["disk"], self._scope, self.epoch, self._processes)
+        self._gateway = Gateway() if request["proxy"] else None
+        self._reads = b""
         self._shell = Shell(self._processes)
         self._workers = Workers(self._processes)
         self._watcher = Watcher(
@@ -59,9 +68,9 @@ class Workload:
         else:
             for folder in request["folders"]:
                 self._watcher.watch(folder)
-            files = [path for path in self._scope if not os.path.isdir(path)]
-            self._watcher.relist([WORKSPACE, *ENGINE_FILES, *self._made, *files])
-        return {**fields, "epoch": self.epoch, "head": git_head.read()}, self._watcher.look()
+            self._watcher.relist_own(self._made)
+        fields = {**fields, "epoch": self.epoch, "listed_ns": time.time_ns()}
+        return {**fields, "head": git_head.read()}, self._watcher.look()
 
     async def observe(self, stream: Stream) -> Reply:
         """Run a request that may change something, and say what may have changed."""
@@ -70,6 +79,7 @@ class Workload:
             return {"status": "unquiet"}, b""
         alone = not self._processes.running()
         fields = await self.perform(stream)
+        fields["listed_ns"] = time.time_ns()
         listing = self._watcher.look(request.get("thorough", False))
         if git_head.FOLDER.encode() in listing or request.get("everything"):
             fields["head"] = git_head.read()
@@ -82,6 +92,12 @@ class Workload:
                 return await self._workers.run(stream, stream.request)
             if action in ("shell", "program"):
                 return await self._run(stream)
+            if self._gateway and action == "listen":
+                await self._gateway.listen(stream)
+            if self._gateway and action == "connection":
+                await self._gateway.carry(stream)
+            if action == "reads":
+                await stream.write(self._reads)
             if action == "contents":
                 await _send_contents(stream)
             if stream.request.get("end_processes"):
@@ -91,7 +107,11 @@ class Workload:
         except Interrupted as interruption:
             return {"status": interruption.status}
         except BlockingIOError:
-            problem = "No process can be started: the container is at its limit on processes."
+            await self._processes.make_room()
+            problem = (
+                "The call did not run: the container was at its limit on processes. Those of the "
+                "call that had left the most running were killed. Try again."
+            )
             return {"status": "failed", "output": problem}
         except (OSError, ValueError) as error:
             return {"status": "failed", "output": f"The call could not be run: {error}."}
@@ -99,12 +119,20 @@ class Workload:
 
     async def _run(self, stream: Stream) -> wire.Fields:
         tag, kills = self._processes.new_tag(), self._processes.memory_kills()
-        if stream.request["do"] == "shell":
-            fields = await self._shell.run(stream, tag)
-        else:
-            fields = await program.run(stream, self._processes, tag)
+        reads = Reads() if stream.request.get("trace_reads") else None
+        with self._disk.watching(stream):
+            if stream.request["do"] == "shell":
+                fields = await self._shell.run(stream, tag)
+            else:
+                fields = await program.run(stream, self._processes, tag)
+        if reads:
+            self._reads = reads.finish()
+        fields |= self._disk.verdict(fields)
         fields["out_of_memory"] = self._processes.memory_kills() > kills
         fields["processes"] = self._processes.describe(tag)
+        if fields["processes"] and self._processes.hit_the_limit():
+            await self._processes.end(tag)
+            fields |= {"processes": [], "out_of_processes": True}
         return fields
 
 

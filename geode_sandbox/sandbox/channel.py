@@ -33,12 +33,14 @@ class GuestFault(SandboxLost):
 class Exchange:
     """One request, from when it is sent until its reply has come."""
 
-    def __init__(self, channel: "Channel", number: int, sinks: dict[int, Sink]) -> None:
+    def __init__(
+        self, channel: "Channel", number: int, sinks: dict[int, Sink], window: int
+    ) -> None:
         self._channel, self._number, self._sinks = channel, number, sinks
         self._frames: deque[wire.Frame] = deque()
         self._outcome: Outcome | None = None
         self._unconsumed = 0
-        self._credit = wire.WINDOW
+        self._credit = self._window = window
         self._arrival, self._room = asyncio.Event(), asyncio.Event()
         self._sender: asyncio.Task[None] | None = None
         self._failure: BaseException | None = None
@@ -66,7 +68,7 @@ class Exchange:
                     continue
                 frame = self._frames.popleft()
                 await self._consume(frame)
-                if (consumed := consumed + len(frame.payload)) >= wire.WINDOW // 4:
+                if (consumed := consumed + len(frame.payload)) >= self._window // 4:
                     self._unconsumed -= consumed
                     self.signal(wire.CREDIT, wire.COUNT.pack(consumed))
                     consumed = 0
@@ -94,11 +96,11 @@ class Exchange:
         if frame.kind == wire.REPLY:
             self._outcome = read_outcome(frame.payload)
         elif frame.kind == wire.CREDIT and len(frame.payload) == wire.COUNT.size:
-            self._credit = min(wire.WINDOW, self._credit + wire.COUNT.unpack(frame.payload)[0])
+            self._credit = min(self._window, self._credit + wire.COUNT.unpack(frame.payload)[0])
             self._room.set()
         elif frame.kind in self._sinks and frame.payload:
             self._unconsumed += len(frame.payload)
-            if self._unconsumed > wire.WINDOW:
+            if self._unconsumed > self._window:
                 raise wire.WireError("it sent more than it had credit for")
             self._frames.append(frame)
         else:
@@ -121,18 +123,19 @@ class Exchange:
     async def _send_body(self, body: Body) -> None:
         try:
             if isinstance(body, bytes):
-                await self._send(body)
+                await self.send(body)
             else:
                 async for data in body:
-                    await self._send(data)
+                    await self.send(data)
         except Exception as error:  # noqa: BLE001  Passed on through `failure`.
             self._give_up(error)
         else:
             self.signal(wire.END)
 
-    async def _send(self, data: bytes) -> None:
-        for start in range(0, len(data), wire.MAX_FRAME):
-            piece = memoryview(data)[start : start + wire.MAX_FRAME]
+    async def send(self, data: bytes) -> None:
+        size = min(wire.MAX_FRAME, self._window // 4)
+        for start in range(0, len(data), size):
+            piece = memoryview(data)[start : start + size]
             while self._credit < len(piece):
                 self._room.clear()
                 await self._room.wait()
@@ -183,11 +186,13 @@ class Channel:
         body: Body | None = None,
         data: Sink | None = None,
         errors: Sink | None = None,
+        end: Sink | None = None,
     ) -> Exchange:
         self.check()
-        sinks = {kind: sink for kind, sink in ((wire.DATA, data), (wire.ERRORS, errors)) if sink}
-        number = next(self._numbers)
-        exchange = self._exchanges[number] = Exchange(self, number, sinks)
+        wanted = {wire.DATA: data, wire.ERRORS: errors, wire.END: end}
+        sinks = {kind: sink for kind, sink in wanted.items() if sink}
+        number, window = next(self._numbers), request.get("window", wire.WINDOW)
+        exchange = self._exchanges[number] = Exchange(self, number, sinks, window)
         exchange.begin(request, body)
         return exchange
 

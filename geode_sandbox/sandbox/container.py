@@ -1,22 +1,24 @@
 """A session's Docker container, from its making to its removal. Every method blocks."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from docker.errors import APIError, NotFound
 from docker.types import Mount, Ulimit
 
-from geode_sandbox.config.policy import ContainerPolicy
+from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
-from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE
+from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE, parent
+from geode_sandbox.sandbox.confinement import limits, open_network
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.toolbox import GUEST_COMMAND, fill_toolbox, toolbox_mount, toolbox_name
 
 SESSION_LABEL = "geode-sandbox.session"
 OWNER_LABEL = "geode-sandbox.owner"
+SETUP_LABEL = "geode-sandbox.setup"
 
 _GUEST_CAPABILITIES = ["SETUID", "SETGID", "KILL", "CHOWN", "DAC_OVERRIDE", "FOWNER"]
 _LOADER_VARIABLES = ("LD_", "GLIBC_", "GCONV_", "LOCPATH", "MALLOC_")
@@ -27,7 +29,10 @@ class Blueprint(NamedTuple):
     owner: str
     image: str
     image_variables: Iterable[str]
-    policy: ContainerPolicy
+    policy: Policy
+    empty_volumes: Sequence[str] = ()
+    """Those that must not start with the image's files, as a copy's must not."""
+    on_volume: bool = True
 
 
 def labels_for(session: str, owner: str) -> dict[str, str]:
@@ -47,13 +52,13 @@ class Container:
 
     @classmethod
     def create(cls, engine: Engine, blueprint: Blueprint) -> "Container":
+        wanted = limits(engine, blueprint.policy.container)
         try:
-            return cls(engine, _create(engine, blueprint, blueprint.policy.cpus))
+            return cls(engine, _create(engine, blueprint, wanted))
         except APIError as error:
-            # Asking first would cost every start a call.
-            if blueprint.policy.cpus <= engine.cpus:
-                raise error
-        return cls(engine, _create(engine, blueprint, engine.cpus))
+            if not wanted["storage_opt"] or "quota" not in str(error.explanation):
+                raise
+        return cls(engine, _create(engine, blueprint, {**wanted, "storage_opt": None}))
 
     def start(self, report: Report) -> bool:
         """False where the toolbox had to be filled first: attach and start again."""
@@ -104,34 +109,41 @@ class Container:
             raise UsageError(f"The container has no {path!r}. Check the path.") from error
         return cast("Iterator[bytes]", pieces)
 
-    def commit(self, labels: dict[str, str]) -> str:
+    def commit(self, labels: dict[str, str], name: str = "") -> str:
         """An image of the container's files, without its volumes."""
-        api = self.engine.api
-        return str(api.commit(self.id, conf={"Labels": labels})["Id"])
+        repository, _, tag = name.partition(":")
+        made = self.engine.api.commit(self.id, repository, tag, conf={"Labels": labels})
+        return str(made["Id"])
+
+    def volumes(self) -> list[str]:
+        mounts = self.engine.api.inspect_container(self.id)["Mounts"]
+        return sorted({m["Destination"] for m in mounts if m["Type"] == "volume"} - {TOOLBOX})
 
     def copy_volumes_to(self, other: "Container") -> None:
-        for mount in self.engine.api.inspect_container(self.id)["Mounts"]:
-            if mount["Type"] == "volume" and mount["Destination"] != TOOLBOX:
-                pieces = self.archive(mount["Destination"] + "/.")
-                self.engine.api.put_archive(other.id, mount["Destination"], pieces)
+        for path in self.volumes():
+            # From the folder above, so that the volume's own mode and owner come along.
+            self.engine.api.put_archive(other.id, parent(path), self.archive(path))
 
 
-def _create(engine: Engine, blueprint: Blueprint, cpus: float) -> str:
-    policy = blueprint.policy
+def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str:
+    policy = blueprint.policy.container
     labels = labels_for(blueprint.session, blueprint.owner)
     unprivileged = policy.user == "sandbox"
+    empty, paths = (
+        blueprint.empty_volumes,
+        {*[WORKSPACE] * blueprint.on_volume, *blueprint.empty_volumes},
+    )
+    # A volume is quicker than the overlay, and no hard link can cross its edge.
+    volumes = [Mount(path, None, labels=labels, no_copy=path in empty) for path in paths]
     host_config = engine.api.create_host_config(
-        # A volume is quicker than the overlay, and no hard link can cross its edge.
-        mounts=[toolbox_mount(), Mount(WORKSPACE, None, labels=labels)],
+        mounts=[toolbox_mount(), *volumes],
         tmpfs={SCRATCH: "size=96m,mode=755"},
-        network_mode="none",
+        network_mode=open_network(engine) if blueprint.policy.network.mode == "open" else "none",
+        extra_hosts={"sandbox": "127.0.0.1"},
         cap_drop=["ALL"] if unprivileged else None,
         cap_add=_GUEST_CAPABILITIES if unprivileged else None,
-        security_opt=["no-new-privileges"],
-        mem_limit=policy.memory,
-        memswap_limit=policy.memory,
-        nano_cpus=int(cpus * 10**9),
-        pids_limit=policy.pids,
+        security_opt=None if policy.sudo and not unprivileged else ["no-new-privileges"],
+        **limits,
         # The host's own handler would be given a core dump.
         ulimits=[Ulimit(name="core", soft=0, hard=0)],
         init=False,
@@ -148,7 +160,7 @@ def _create(engine: Engine, blueprint: Blueprint, cpus: float) -> str:
         working_dir="/",
         hostname="sandbox",
         environment=dict.fromkeys(loader_variables, ""),
-        labels=labels,
+        labels={**labels, SETUP_LABEL: ""},
         # An image's health check would run as root, outside any call.
         healthcheck={"Test": ["NONE"]},
         stdin_open=True,

@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import docker
 import requests
@@ -36,10 +36,15 @@ class Engine:
         self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="engine")
 
     @functools.cached_property
-    def cpus(self) -> int:
-        """The highest CPU limit that the engine accepts. The first use blocks."""
+    def facts(self) -> dict[str, Any]:
+        """What `docker info` says. The first use blocks."""
         with self.explained():
-            return int(self.api.info()["NCPU"])
+            return dict(self.api.info())
+
+    @property
+    def cpus(self) -> int:
+        """The highest CPU limit that the engine accepts."""
+        return int(self.facts["NCPU"])
 
     def command(self, *arguments: str) -> list[str]:
         """A docker command line for this engine, whatever the environment or context says."""

@@ -26,6 +26,7 @@ class Image:
     user: str
     """Empty if the image sets none, as is `workdir`."""
     workdir: str
+    labels: dict[str, str]
 
 
 def find_image(engine: Engine, name: str, report: Report) -> Image:
@@ -35,20 +36,20 @@ def find_image(engine: Engine, name: str, report: Report) -> Image:
     if not IMAGE_NAME.fullmatch(name):
         raise _bad_name(name)
     with engine.explained():
-        return _inspect(engine, name, name) or _pulled_image(engine, name, report)
+        return inspect_image(engine, name, name) or _pulled_image(engine, name, report)
 
 
 def built_image(engine: Engine, recipe: Recipe, report: Report) -> Image:
     with engine.explained():
-        if image := _inspect(engine, recipe.tag, recipe.name):
+        if image := inspect_image(engine, recipe.tag, recipe.name):
             return image
         with build_lock(recipe.tag, report):
-            if not _inspect(engine, recipe.tag, recipe.name):
+            if not inspect_image(engine, recipe.tag, recipe.name):
                 _build(engine, recipe, report)
         return _just_made(engine, recipe.tag, recipe.name)
 
 
-def _inspect(engine: Engine, reference: str, name: str) -> Image | None:
+def inspect_image(engine: Engine, reference: str, name: str) -> Image | None:
     try:
         details = engine.api.inspect_image(reference)  # type: ignore[no-untyped-call]
     except NotFound:
@@ -65,11 +66,12 @@ def _inspect(engine: Engine, reference: str, name: str) -> Image | None:
         env={key: value for key, equals, value in variables if equals},
         user=config.get("User") or "",
         workdir=config.get("WorkingDir") or "",
+        labels=config.get("Labels") or {},
     )
 
 
 def _just_made(engine: Engine, reference: str, name: str) -> Image:
-    if image := _inspect(engine, reference, name):
+    if image := inspect_image(engine, reference, name):
         return image
     raise EngineError(f"The image {reference!r} was removed as soon as it arrived. Try again.")
 
@@ -117,7 +119,7 @@ def _build(engine: Engine, recipe: Recipe, report: Report) -> None:
 
 
 def _can_have_parent(engine: Engine, recipe: Recipe, report: Report) -> bool:
-    if _inspect(engine, recipe.parent, recipe.parent):
+    if inspect_image(engine, recipe.parent, recipe.parent):
         return True
     try:
         _pull(engine, recipe.parent, report)

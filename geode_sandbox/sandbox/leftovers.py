@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
+from datetime import datetime
 from typing import Any
 
 from docker.errors import APIError
@@ -19,17 +20,27 @@ def housed_sessions(engine: Engine, owner: str) -> set[str]:
     return {each["Labels"][SESSION_LABEL] for each in containers}
 
 
-def remove_containers(engine: Engine, owner: str, session: str) -> int:
-    containers = engine.api.containers(all=True, filters=_labelled(owner, session))
+def remove_containers(engine: Engine, owner: str, session: str, but: str = "") -> int:
+    found = engine.api.containers(all=True, filters=_labelled(owner, session))
+    containers = [each for each in found if each["Id"] != but]
     for each in containers:
         Container(engine, each["Id"]).remove()
     return len(containers)
 
 
-def remove_copies(engine: Engine, owner: str, needed: Collection[str]) -> int:
-    """The images made from this owner's containers that no session needs."""
+def copied_images(engine: Engine, owner: str) -> dict[str, str]:
+    """The images made from this owner's containers, each with the session that it was made for."""
     images = engine.api.images(filters=_labelled(owner))
-    return sum(_try(engine.api.remove_image, i["Id"]) for i in images if i["Id"] not in needed)
+    return {image["Id"]: image["Labels"][SESSION_LABEL] for image in images}
+
+
+def remove_copy(engine: Engine, owner: str, session: str) -> None:
+    """A fork's image. One that a later fork stands on goes when that one's does."""
+    remove_images(engine, engine.api.images(quiet=True, filters=_labelled(owner, session)))
+
+
+def remove_images(engine: Engine, images: Collection[str]) -> int:
+    return sum(_try(engine.api.remove_image, image) for image in images)
 
 
 def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
@@ -43,17 +54,41 @@ def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> i
         for tag in image["RepoTags"] or ()
         if tag.partition(":")[0] in names and tag not in current
     ]
-    return sum(_try(engine.api.remove_image, tag) for tag in old)
+    return remove_images(engine, old)
 
 
-def remove_unused_volumes(engine: Engine, owner: str) -> int:
-    """Old toolboxes, and workspaces whose containers were removed by hand."""
-    names = [
-        volume["Name"]
-        for label in (TOOLBOX_LABEL, f"{OWNER_LABEL}={owner}")
-        for volume in engine.api.volumes({"label": label, "dangling": True})["Volumes"] or ()
+def remove_old_setups(engine: Engine, owner: str, needed: Collection[str], days: float) -> int:
+    """The results of `--setup` that no session needs. They are made again when next wanted."""
+    old = [
+        image["Id"]
+        for image in engine.api.images(filters={"label": f"{OWNER_LABEL}={setup_owner(owner)}"})
+        if image["Id"] not in needed and image["Created"] <= time.time() - days * 86400
     ]
-    return sum(_try(engine.api.remove_volume, name) for name in names if name != toolbox_name())
+    return sum(_try(engine.api.remove_image, image) for image in old)
+
+
+def setup_owner(owner: str) -> str:
+    """Unlike a copy, such an image outlives the sessions that use it."""
+    return f"{owner}-setup"
+
+
+def remove_unused_volumes(engine: Engine, owner: str, days: float) -> int:
+    """Workspaces whose containers were removed by hand, and other versions' toolboxes.
+
+    A recent toolbox is left, since its version may have just filled it for its next container.
+    """
+    old = [
+        volume
+        for volume in _unused_volumes(engine, TOOLBOX_LABEL)
+        if volume["Name"] != toolbox_name()
+        if datetime.fromisoformat(volume["CreatedAt"]).timestamp() < time.time() - days * 86400
+    ]
+    volumes = [*old, *_unused_volumes(engine, f"{OWNER_LABEL}={owner}")]
+    return sum(_try(engine.api.remove_volume, volume["Name"]) for volume in volumes)
+
+
+def _unused_volumes(engine: Engine, label: str) -> list[dict[str, Any]]:
+    return engine.api.volumes({"label": label, "dangling": True})["Volumes"] or []
 
 
 def _labelled(owner: str, session: str | None = None) -> dict[str, Any]:

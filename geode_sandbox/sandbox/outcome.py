@@ -29,6 +29,7 @@ class Outcome(BaseModel, frozen=True, strict=True, extra="forbid"):
 
     # Of a request that may change something:
     listing: bytes = b""
+    listed_ns: Count = 0
     head: str | None = Field(None, max_length=1200)
     alone: bool = False
     """No other process was running, so a file holds just what the request wrote to it."""
@@ -37,6 +38,8 @@ class Outcome(BaseModel, frozen=True, strict=True, extra="forbid"):
     exit_code: int | None = Field(None, ge=0, le=255)
     new_shell: bool = False
     out_of_memory: bool = False
+    out_of_disk: bool = False
+    out_of_processes: bool = False
     background: str = Field("", max_length=100)
     processes: tuple[Process, ...] = Field((), max_length=100, strict=False)
 

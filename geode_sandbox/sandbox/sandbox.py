@@ -1,6 +1,7 @@
 """A container with a live guest in it."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,12 +13,15 @@ from geode_sandbox.guest import wire
 from geode_sandbox.sandbox.attach import attach
 from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, Sink
 from geode_sandbox.sandbox.container import Container
+from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.outcome import Outcome
 
 # How long the guest may take past a request's own time-out, to kill and to list what changed.
 _GRACE_SECONDS = 120
 _HOUSEKEEPING_SECONDS = 1800
 _STOP_SECONDS = 5
+# No container stops and is cleared away in less time than this.
+_MOMENT_SECONDS = 0.02
 
 
 class ContainerGone(SandboxLost):
@@ -32,6 +36,7 @@ class Sandbox:
         user: str,
         environment: dict[str, str],
         report: Report,
+        gateway: Gateway | None = None,
     ) -> None:
         self.container = container
         self.boot = ""
@@ -41,9 +46,11 @@ class Sandbox:
         self.epoch = 0
         """When the guest first started in this container, by the container's clock."""
         self._policy, self._user, self._environment = policy, user, environment
-        self._report = report
+        self._report, self._gateway = report, gateway
         self._channel: Channel | None = None
         self._retired = False
+        # By the wall clock, which alone runs on while the host sleeps.
+        self._heard_at = time.time()
 
     @property
     def is_connected(self) -> bool:
@@ -54,6 +61,18 @@ class Sandbox:
         if self._channel is None:
             raise SandboxLost("The session's container is not running.")
         return self._channel
+
+    async def is_there(self) -> bool:
+        """`is_connected`, made sure of after a pause: a call sent to a dead guest is uncertain."""
+        silence = time.time() - self._heard_at
+        if silence > self._policy.lease_seconds / 2:
+            with suppress(SandboxLost):
+                await self.ask({"do": "status"})
+        elif silence > _MOMENT_SECONDS:
+            # The caller may have held up the event loop, which takes three turns to see a hang-up.
+            for _ in range(3):
+                await asyncio.sleep(0)
+        return self.is_connected
 
     async def launch(self) -> None:
         """Start the stopped container. `begin` must follow."""
@@ -83,10 +102,14 @@ class Sandbox:
         if state == "running":
             try:
                 self._channel = await attach(engine, self.container.id)
+                # The engine lets us attach to one that has just stopped, and then says nothing.
+                if (await engine.run(self.container.condition)).state != "running":
+                    self.channel.lose("it stopped")
                 await self._greet(again=True)
                 status = await self.ask({"do": "status"})
                 if status.started:
                     self.boot = status.boot
+                    self._open_gateway()
                 return status.started
             except GuestFault:
                 raise
@@ -103,9 +126,12 @@ class Sandbox:
         raise ContainerGone("The session's container has been removed.")
 
     async def survey(self) -> Outcome:
-        return self._succeeded(await self.ask({"do": "survey", "user": self._user}))
+        request = {"do": "survey", "user": self._user, "lease_seconds": self._policy.lease_seconds}
+        return self._succeeded(await self.ask(request))
 
-    async def begin(self, folders: Sequence[str] = (), workspace: Body | None = None) -> Outcome:
+    async def begin(
+        self, folders: Sequence[str] = (), workspace: Body | None = None, is_copy: bool = False
+    ) -> Outcome:
         """Have the guest prepare the workload. It watches `folders` without listing them."""
         request = {
             "do": "begin",
@@ -113,12 +139,16 @@ class Sandbox:
             "env": self._environment,
             "lease_seconds": self._policy.lease_seconds,
             "watches": self._policy.watches,
+            "disk": self._policy.disk,
+            "proxy": self._gateway is not None,
             "scope": self.scope,
             "epoch": self.epoch,
             "folders": folders,
+            "own_workspace": not self.epoch and not is_copy,
         }
         outcome = self._succeeded(await self.ask(request, workspace))
         self.boot, self.epoch = outcome.boot, outcome.epoch
+        self._open_gateway()
         return outcome
 
     async def ask(
@@ -132,15 +162,17 @@ class Sandbox:
 
     async def hear(self, exchange: Exchange, timeout: float | None) -> Outcome:
         """The guest keeps the time-out. One that does not is given up."""
-        if timeout is None:
-            return await exchange.outcome()
-        timer = asyncio.get_running_loop().call_later(
-            timeout + _GRACE_SECONDS, self.channel.lose, "its guest stopped answering"
-        )
+        timer = None
+        if timeout is not None:
+            timer = asyncio.get_running_loop().call_later(
+                timeout + _GRACE_SECONDS, self.channel.lose, "its guest stopped answering"
+            )
         try:
             return await exchange.outcome()
         finally:
-            timer.cancel()
+            self._heard_at = time.time()
+            if timer:
+                timer.cancel()
 
     async def stop(self) -> None:
         if self.is_connected:
@@ -157,6 +189,12 @@ class Sandbox:
     def disconnect(self) -> None:
         if self._channel:
             self._channel.lose("the session was closed")
+        if self._gateway:
+            self._gateway.close()
+
+    def _open_gateway(self) -> None:
+        if self._gateway:
+            self._gateway.open(self.channel)
 
     async def _greet(self, *, again: bool) -> None:
         await self.channel.greet(again=again)

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +35,7 @@ class Verified(NamedTuple):
 
 
 def public_key(state: StateFolder) -> Ed25519PublicKey:
-    return signing_key(state.folder).public_key()
+    return signing_key(state).public_key()
 
 
 def key_text(key: Ed25519PublicKey) -> str:
@@ -65,13 +67,15 @@ def export(log: ReceiptLog, session: str) -> Iterator[str]:
 
 
 def verify(lines: Iterable[bytes], key: Ed25519PublicKey) -> Verified:
+    filled = [(n, line) for n, line in enumerate(lines, 1) if line.removeprefix(BOM_UTF8).strip()]
+    session = _session_of(filled, key)
     count, head, end, number = 0, NO_HASH, None, 0
-    for number, line in enumerate(lines, 1):
-        if not line.removeprefix(b"\xef\xbb\xbf").strip():
-            continue
+    for number, line in filled:
         if end:
             raise BrokenChain(number, "there is more after the signed end")
         record, digest = _signed_record(line, number, key)
+        if session and record["session"] != session:
+            raise BrokenChain(number, f"it is of session {record['session']}, not of {session}")
         if record.get("kind") == _END:
             if (record["count"], record["head"]) != (count, head):
                 problem = f"its end is for a chain of {record['count']} receipts, not these {count}"
@@ -90,6 +94,18 @@ def verify(lines: Iterable[bytes], key: Ed25519PublicKey) -> Verified:
     return end
 
 
+def _session_of(lines: list[tuple[int, bytes]], key: Ed25519PublicKey) -> str | None:
+    """The one that most of the first, middle and last lines name.
+
+    Every chain starts alike, so the hashes alone would blame the line after a foreign first one.
+    """
+    names = []
+    for number, line in (lines[0], lines[len(lines) // 2], lines[-1]) if lines else ():
+        with suppress(BrokenChain):
+            names.append(_signed_record(line, number, key)[0]["session"])
+    return next((name for name in names if names.count(name) > 1), None)
+
+
 def _line(body: str, digest: str, signature: str) -> str:
     return f'{body[:-1]},"hash":"{digest}","signature":"{signature}"}}\n'
 
@@ -97,7 +113,9 @@ def _line(body: str, digest: str, signature: str) -> str:
 def _signed_record(line: bytes, number: int, key: Ed25519PublicKey) -> tuple[dict[str, Any], str]:
     try:
         record = json.loads(line.decode("utf-8-sig"), object_pairs_hook=_without_repeats)
-        digest, signature = record.pop("hash"), bytes.fromhex(record.pop("signature"))
+        digest, written = record.pop("hash"), record.pop("signature")
+        if (signature := bytes.fromhex(written)).hex() != written:
+            raise ValueError("a signature has one spelling")
         intact = hashlib.sha256(canonical_json(record).encode()).hexdigest() == digest
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise BrokenChain(number, "it is not a signed record in UTF-8 JSON") from error

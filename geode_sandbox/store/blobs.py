@@ -8,8 +8,10 @@ removing both happen inside a write transaction, so they cannot race.
 import hashlib
 import io
 import os
+import re
 import sqlite3
 import tempfile
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -70,7 +72,7 @@ class Blobs:
 
     def everything(self) -> set[bytes]:
         rows = self.database.query("SELECT digest FROM blobs")
-        files = (path.name for path in self.folder.iterdir() if not path.suffix)
+        files = (name for name in os.listdir(self.folder) if re.fullmatch("[0-9a-f]{64}", name))
         return {digest for (digest,) in rows} | set(map(bytes.fromhex, files))
 
     def remove_unheld(self, candidates: set[bytes]) -> int:
@@ -134,10 +136,12 @@ class Deposit:
                 self._file.flush()
             self._pieces.clear()
 
-    def end_file(self) -> Kept:
+    def end_file(self, held: Container[str] = ()) -> Kept:
+        """Content whose digest is in `held` is the session's already, and takes no more room."""
         digest = self._hash.digest()
-        kept = Kept(self._size, digest.hex(), self._storing)
-        if self._storing and digest not in self._files and digest not in self._rows:
+        is_new = digest.hex() not in held
+        kept = Kept(self._size, digest.hex(), self._storing or not is_new)
+        if is_new and self._storing and digest not in self._files and digest not in self._rows:
             if self._file:
                 self._file.close()
                 self._files[digest], self._file = Path(self._file.name), None

@@ -4,17 +4,18 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.state import StateFolder
 
 
 class Checkpoints:
-    def __init__(self, state: StateFolder, session: str) -> None:
-        self._state, self._session = state, session
+    def __init__(self, state: StateFolder, session: str, redactor: Redactor | None = None) -> None:
+        self._state, self._session, self._redactor = state, session, redactor or Redactor()
 
     def save(self, loop_state: Any, kept: int, messages: Sequence[Any]) -> None:
         """`messages` follow the first `kept`, so a save costs only what is new."""
-        rows = [(self._session, at, json.dumps(each)) for at, each in enumerate(messages, kept)]
+        rows = [(self._session, at, self._text(each)) for at, each in enumerate(messages, kept)]
         with self._state.checkpoints.transaction() as connection:
             connection.execute(
                 "DELETE FROM messages WHERE session = ? AND position >= ?", (self._session, kept)
@@ -23,7 +24,7 @@ class Checkpoints:
             connection.execute(
                 "INSERT INTO checkpoints VALUES (?1, ?2) "
                 "ON CONFLICT (session) DO UPDATE SET state = ?2",
-                (self._session, json.dumps(loop_state)),
+                (self._session, self._text(loop_state)),
             )
 
     def load(self) -> tuple[Any, list[Any]] | None:
@@ -42,3 +43,6 @@ class Checkpoints:
         with self._state.checkpoints.transaction() as connection:
             for table in ("checkpoints", "messages"):
                 connection.execute(f"DELETE FROM {table} WHERE session = ?", (self._session,))
+
+    def _text(self, value: Any) -> str:
+        return self._redactor.text(json.dumps(value))

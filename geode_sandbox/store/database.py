@@ -5,13 +5,14 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from geode_sandbox.core.errors import StorageError
 
 _BUSY_SECONDS = 60
+_PAGE_SIZE = 4096
 
 
 class Database:
@@ -21,8 +22,8 @@ class Database:
         self._lock = threading.RLock()
         with explained(path):
             if not path.exists():
-                # Only then: closing a descriptor of the file drops this process's locks on it.
-                os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
+                _create(path, migrations)
+            _check_size(path)
             self._connection = sqlite3.connect(
                 path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
@@ -58,18 +59,42 @@ class Database:
         with folder_lock(self.path.parent):
             version = self._version()
             if version > len(migrations):
-                raise StorageError(
-                    f"{self.path} has format version {version}, from a newer geode-sandbox than "
-                    "this one. Upgrade geode-sandbox. Nothing was changed."
-                )
-            if version == 0:
-                self.query("PRAGMA auto_vacuum = INCREMENTAL")
-                self.query("PRAGMA journal_mode = WAL")
+                raise too_new(self.path, version)
+            if version < 1:
+                raise damaged(self.path, "it has no format version")
             steps = ";".join(migrations[version:])
             with explained(self.path), self._connection:
                 self._connection.executescript(
                     f"BEGIN IMMEDIATE; {steps}; PRAGMA user_version = {len(migrations)}"
                 )
+
+
+def _create(path: Path, migrations: Sequence[str]) -> None:
+    """It gets its name only once it is whole, so an empty file is always a damaged one."""
+    with folder_lock(path.parent):
+        if path.exists():
+            return
+        if Path(f"{path}-wal").exists():
+            raise damaged(path, "it is missing, and only its log is left")
+        unfinished = path.with_suffix(".new")
+        with open(os.open(unfinished, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as file:
+            with closing(sqlite3.connect(unfinished)) as connection:
+                connection.executescript(
+                    f"PRAGMA page_size = {_PAGE_SIZE}; PRAGMA auto_vacuum = INCREMENTAL;"
+                    "PRAGMA synchronous = OFF; PRAGMA journal_mode = OFF;"
+                    f"BEGIN; {';'.join(migrations)}; PRAGMA user_version = {len(migrations)};"
+                    "COMMIT; PRAGMA journal_mode = WAL"
+                )
+            os.fsync(file)
+        unfinished.rename(path)
+
+
+def _check_size(path: Path) -> None:
+    """SQLite would start an emptied file afresh, and read a cut page as ending in zeros."""
+    size = path.stat().st_size
+    # With a log beside it, a page that a full disk cut short is still to be had from there.
+    if size < _PAGE_SIZE or (size % _PAGE_SIZE and not Path(f"{path}-wal").exists()):
+        raise damaged(path, f"it was cut short, to {size} bytes")
 
 
 @contextmanager
@@ -98,8 +123,15 @@ def explained(path: Path) -> Iterator[None]:
         raise damaged(path, error) from error
 
 
+def too_new(path: Path, version: int) -> StorageError:
+    return StorageError(
+        f"{path} has format version {version}, from a newer geode-sandbox than this one. "
+        "Upgrade geode-sandbox. Nothing was changed."
+    )
+
+
 def damaged(path: Path, reason: object) -> StorageError:
     return StorageError(
         f"{path} is damaged ({reason}), and was left as it is. Restore it from a backup, or move "
-        "its folder aside to start afresh."
+        "the state folder aside to start afresh."
     )

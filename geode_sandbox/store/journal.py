@@ -10,7 +10,7 @@ from geode_sandbox.core.errors import StorageError
 from geode_sandbox.core.receipts import canonical_json
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.text import cut
-from geode_sandbox.store.database import Database
+from geode_sandbox.store.database import Database, damaged
 from geode_sandbox.store.state import StateFolder
 
 Book = Literal["timeline", "evidence"]
@@ -57,10 +57,13 @@ def read_journal(state: StateFolder, book: Book, session: str) -> list[dict[str,
     rows = _book(state, book).query(
         "SELECT at, kind, body FROM rows WHERE session = ? ORDER BY rowid", session
     )
-    return [
-        {"sequence": sequence, "session": session, "at": at, "kind": kind, **json.loads(body)}
-        for sequence, (at, kind, body) in enumerate(rows, 1)
-    ]
+    try:
+        return [
+            {"sequence": sequence, "session": session, "at": at, "kind": kind, **json.loads(body)}
+            for sequence, (at, kind, body) in enumerate(rows, 1)
+        ]
+    except (ValueError, TypeError) as error:
+        raise damaged(_book(state, book).path, "a row is unreadable") from error
 
 
 def remove_journals(state: StateFolder, session: str) -> None:

@@ -46,7 +46,7 @@ class ReceiptLog:
     def sign(self) -> Callable[[bytes], bytes]:
         from geode_sandbox.store.signing import signing_key  # Only a writer pays for this import.
 
-        return signing_key(self._state.folder).sign
+        return signing_key(self._state).sign
 
     @cached_property
     def blobs(self) -> Blobs:

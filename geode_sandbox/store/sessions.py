@@ -29,12 +29,16 @@ class SessionRecord:
     """Still true after a crash."""
     title: str = ""
     repo: str | None = None
+    url: str | None = None
+    """Where the workspace was cloned from, in place of a `repo`."""
     options: dict[str, Any] = field(default_factory=dict)
     policy: dict[str, Any] = field(default_factory=dict)
     image: str = ""
     """The id of the image that the container was made from."""
     user: str = ""
     environment: dict[str, str] = field(default_factory=dict)
+    secrets: dict[str, str] = field(default_factory=dict)
+    """Their values are encrypted."""
     container: str = ""
     epoch: int = 0
     """When the guest first started, by the container's clock. Zero until the base is stored."""
@@ -56,11 +60,12 @@ class Sessions:
                     (record.id, record.used_at, _encoded(vars(record))),
                 )
         except sqlite3.IntegrityError as error:
-            raise UsageError(
-                f"There is already a session {record.id!r}. Go on with it "
-                f"(`geode-sandbox resume {record.id}`), remove it, or choose another --id."
-            ) from error
+            raise _taken(record.id) from error
         record.key = added.lastrowid or 0
+
+    def refuse_if_taken(self, name: str) -> None:
+        if self._database.query("SELECT 1 FROM sessions WHERE id = ?", name):
+            raise _taken(name)
 
     def update(
         self, record: SessionRecord, base: Any = None, used: bool = True, **changes: Any
@@ -110,6 +115,11 @@ class Sessions:
             raise UsageError(f"{name!r} is ambiguous: it starts {names}. Give more of the id.")
         return self._decoded(rows[0])
 
+    def current(self, record: SessionRecord) -> SessionRecord | None:
+        """As it is stored now, or None where it has been removed."""
+        rows = self._database.query(f"{_SELECT} WHERE key = ?", record.key)
+        return self._decoded(rows[0]) if rows else None
+
     def remove(self, record: SessionRecord) -> None:
         with self._database.transaction() as connection:
             for table in ("receipts", "bases", "holds"):
@@ -125,6 +135,13 @@ class Sessions:
 
 
 _SELECT = "SELECT key, id, used_at, record FROM sessions"
+
+
+def _taken(name: str) -> UsageError:
+    return UsageError(
+        f"There is already a session {name!r}. Go on with it (`geode-sandbox resume {name}`), "
+        "remove it, or choose another --id."
+    )
 
 
 def _encoded(fields: dict[str, Any]) -> str:

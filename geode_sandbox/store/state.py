@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from geode_sandbox.config.folders import state_folder
-from geode_sandbox.store.database import Database, explained
+from geode_sandbox.store.database import Database, damaged, explained
 
 # Each list is one file's migrations. Add to its end, and never edit a step that is released.
 _RECEIPTS = [
@@ -55,6 +55,9 @@ class StateFolder:
             folder.mkdir(0o700, exist_ok=True)
             if folder.stat().st_mode & 0o077:
                 folder.chmod(0o700)
+            # With a new list of sessions, `gc` would take every container for an orphan.
+            if (folder / "timeline.db").exists() and not (folder / "receipts.db").exists():
+                raise damaged(folder, "its receipts.db is missing")
         self.receipts = Database(folder / "receipts.db", _RECEIPTS, durable=True)
 
     @cached_property
@@ -73,6 +76,10 @@ class StateFolder:
     def owner(self) -> str:
         """Marks what this state folder has made in an engine that others may share."""
         return hashlib.sha256(os.fsencode(f"{os.getuid()}:{self.folder}")).hexdigest()[:16]
+
+    def databases(self) -> tuple[Database, ...]:
+        """Opens them all, so that a damaged one is found before anything is removed."""
+        return self.receipts, self.checkpoints, self.timeline, self.evidence
 
     def subfolder(self, name: str) -> Path:
         with explained(self.folder):

@@ -4,6 +4,7 @@ import json
 import zlib
 from typing import NamedTuple
 
+from geode_sandbox.store.database import damaged
 from geode_sandbox.store.state import StateFolder
 
 
@@ -14,7 +15,10 @@ class Survey(NamedTuple):
 
 def load_survey(state: StateFolder, key: str) -> Survey | None:
     rows = state.receipts.query("SELECT scope, listing FROM surveys WHERE key = ?", key)
-    return Survey(json.loads(rows[0][0]), zlib.decompress(rows[0][1])) if rows else None
+    try:
+        return Survey(json.loads(rows[0][0]), zlib.decompress(rows[0][1])) if rows else None
+    except (ValueError, TypeError, zlib.error) as error:
+        raise damaged(state.receipts.path, "the survey of an image is unreadable") from error
 
 
 def save_survey(state: StateFolder, key: str, survey: Survey) -> None:
@@ -23,7 +27,9 @@ def save_survey(state: StateFolder, key: str, survey: Survey) -> None:
 
 
 def remove_unused_surveys(state: StateFolder) -> None:
+    """None while a session is open: it may be moving to an image that its record lacks so far."""
     state.receipts.query(
         "DELETE FROM surveys WHERE NOT EXISTS (SELECT 1 FROM sessions "
-        "WHERE surveys.key LIKE json_extract(record, '$.image') || '%')"
+        "WHERE surveys.key LIKE json_extract(record, '$.image') || '%' "
+        "OR json_extract(record, '$.is_open'))"
     )

@@ -5,20 +5,24 @@ from contextlib import suppress
 from datetime import date
 from functools import cached_property
 
-from geode_sandbox.agent.catching_up import catch_up
+from geode_sandbox.agent import telling
+from geode_sandbox.agent.catching_up import catch_up, was_settled
 from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.agent.endings import is_finished
 from geode_sandbox.agent.prompt import Surroundings, system_prompt
 from geode_sandbox.agent.turn import Limits, Turn
 from geode_sandbox.agent.verify import changed_tests
+from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import EngineError, StorageError, UsageError
-from geode_sandbox.core.events import Observer, Working
+from geode_sandbox.core.events import Notice, Observer, Working
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.results import RunResult
+from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.models.base import Model
 from geode_sandbox.models.catalog import ModelChoice, choose_model
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Journal
+from geode_sandbox.supervisor import networking
 from geode_sandbox.supervisor.options import Options, checked_task
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.tools.executor import Executor
@@ -36,17 +40,25 @@ class ModelLoader:
     def name(self) -> str | None:
         return None if self._options.model is None else self._choice.name
 
-    async def model(self, replies_so_far: int) -> Model:
-        model = await asyncio.shield(self._load(replies_so_far))
-        if self._options.budget is not None and not model.priced:
+    async def check(self) -> None:
+        """Refuse a wrong model, or a budget that cannot be kept, before anything is stored."""
+        choice = self._choice
+        if self._options.budget is None:
+            return
+        model = await in_thread(choice.load)
+        await model.aclose()
+        if not model.priced:
             raise UsageError(
                 f"The price of {model.name} is not known, so --budget cannot be kept. "
                 "Limit the run with --max-turns instead."
             )
-        return model
+
+    async def model(self, replies_so_far: int) -> Model:
+        return await asyncio.shield(self._load(replies_so_far))
 
     async def __aenter__(self) -> "ModelLoader":
         if self._eager and self._options.model:
+            await self.check()
             self._load(0)
         return self
 
@@ -82,34 +94,47 @@ class Agent:
         emit: Observer,
     ) -> None:
         self._records, self._options, self._loader, self._plan = records, options, loader, plan
-        self._executor, self._journal, self._redactor, self._emit = (
-            executor,
-            journal,
-            redactor,
-            emit,
-        )
+        self._executor, self._journal = executor, journal
+        self._redactor, self._emit = redactor, emit
         self._one_turn_at_a_time = asyncio.Lock()
+        self._has_run = False
 
     @cached_property
     def conversation(self) -> Conversation:
-        return Conversation(
-            Checkpoints(self._records.state, self._records.record.id), self._journal
-        )
+        record, log = self._records.record, self._records.log
+        checkpoints = Checkpoints(self._records.state, record.id, self._redactor)
+        conversation = Conversation(checkpoints, self._journal)
+        is_blank = record.status != "idle" and not conversation.messages
+        if is_blank and any(receipt.call_id for receipt in log.closed()):
+            raise StorageError(
+                f"The checkpoint of session {record.id} is missing, and starting its task over "
+                "would repeat its calls. Restore checkpoints.db from a backup. `diff` and `apply` "
+                "still give its changes."
+            )
+        return conversation
 
     async def run(self, task: str | None) -> RunResult:
         async with self._one_turn_at_a_time:
             conversation = self.conversation
+            if conversation.messages and not self._has_run:
+                newer = self._records.log.with_changes(conversation.state.receipts_told)
+                if text := telling.kept_changes(newer):
+                    self._emit(Notice(text))
+            self._has_run = True
             if task is None and not conversation.messages:
                 task = self._options.task
-            if task is not None or (conversation.messages and not self.is_finished):
-                await self._run_turn(
-                    task if task is None else self._redactor.text(checked_task(task))
-                )
+            if task is not None:
+                await self._run_turn(self._redactor.text(checked_task(task)))
+            elif conversation.messages and not self.is_finished:
+                await self._run_turn(None)
+            else:
+                self._rest()
             return self.result()
 
     @property
     def is_finished(self) -> bool:
-        return is_finished(self.conversation.state.turn.reason)
+        ended = is_finished(self.conversation.state.turn.reason)
+        return ended and not was_settled(self.conversation, self._records.log)
 
     def result(self) -> RunResult:
         state, changed = self.conversation.state, self._records.workspace_changes().files
@@ -148,6 +173,14 @@ class Agent:
         reason = self.conversation.state.turn.reason
         return "completed" if reason in ("natural", "forced_text") else reason or "idle"
 
+    def _rest(self) -> None:
+        name = self._records.record.id
+        how = "has finished its turn" if self.conversation.messages else "has no task"
+        remedy = f'To go on, give a prompt: geode-sandbox resume {name} "PROMPT"'
+        self._emit(Notice(f"Session {name} {how}, so nothing was run. {remedy}"))
+        # A crash may have come between the turn's last checkpoint and this.
+        self._records.update(status=self._status)
+
     async def _run_turn(self, task: str | None) -> None:
         options, record = self._options, self._records.record
         self._emit(Working("Loading the model's SDK"))
@@ -155,7 +188,7 @@ class Agent:
         surroundings = Surroundings(
             has_repo=record.repo is not None,
             is_root=record.user in ("root", "0"),
-            network="There is no network, so nothing can be installed or downloaded.",
+            network=networking.describe(Policy.model_validate(record.policy)),
             check=options.check,
         )
         turn = Turn(

@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import WORKSPACE, Change
+from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.workspace.apply import apply_changes
 from geode_sandbox.sandbox.workspace.landing import land_tar
 from geode_sandbox.sandbox.workspace.paths import relative
@@ -30,14 +31,20 @@ class Applied(NamedTuple):
 
 def apply(records: Records, only: Sequence[str] = (), branch: str | None = None) -> Applied:
     record = records.record
+    if record.url:
+        raise UsageError(
+            f"Session {record.id} began from a URL, so there is no folder to apply it to. In your "
+            f"own clone, run `geode-sandbox diff {record.id} | git apply`."
+        )
     if record.repo is None:
         raise UsageError(
             f"Session {record.id} began with no --repo, so there is nowhere to apply it. "
             f"Take its files with `geode-sandbox cp {record.id}:{WORKSPACE} FOLDER`."
         )
     root, changes = Path(record.repo), records.workspace_changes().files
+    ours = _still_as_applied(records, root)
     if branch is None:
-        changes = _since_last_applied(records, root, changes)
+        changes = sorted(({each.path: each for each in changes} | ours).values())
     chosen, held = select(changes, only=only, protect=record.policy["workspace"]["protect"])
     content, commit = partial(_copy_content, records), None
     if branch is None:
@@ -45,35 +52,40 @@ def apply(records: Records, only: Sequence[str] = (), branch: str | None = None)
     elif chosen:
         from geode_sandbox.sandbox.workspace.branch import commit_to_branch
 
-        message = (
-            f"{record.title[:72] or 'Apply changes'}\n\nFrom geode-sandbox session {record.id}.\n"
-        )
+        subject = one_line(record.title.partition("\n")[0], 72) or "Apply changes"
+        message = f"{subject}\n\nFrom geode-sandbox session {record.id}.\n"
         commit = commit_to_branch(root, branch, chosen, content, message)
         paths = [relative(change.path) for change in chosen]
     else:
         paths = []
-    records.update(applied={**record.applied, **{change.path: change.after for change in chosen}})
+    # A branch leaves the folder alone, so what an earlier `apply` wrote there is still ours.
+    taken = {each.path: each.after for each in chosen if branch is None or each.path not in ours}
+    records.update(applied=record.applied | taken)
     return Applied(paths, [relative(change.path) for change in held], commit)
 
 
-def copy_out(records: Records, path: str, destination: Path) -> tuple[Path, list[str]]:
-    """As `cp` does, it copies into a folder that exists. Gives where, and what it skipped."""
+def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]:
+    """As `cp` does, it copies into a folder. Gives where, and what it skipped."""
     source = posixpath.normpath(posixpath.join(WORKSPACE, path))
-    if destination.is_dir() and not path.endswith("/.") and path != ".":
+    destination = Path(target)
+    if not target or not destination.parent.is_dir():
+        raise UsageError(f"{target!r} is not in a folder that exists. Check the path.")
+    is_folder = destination.is_dir() or target.endswith("/")
+    if is_folder and not path.endswith("/.") and path != ".":
         destination /= posixpath.basename(source)
     with _archive(records, source) as stream:
         return destination, land_tar(stream, destination)
 
 
-def _since_last_applied(records: Records, root: Path, changes: list[Change]) -> list[Change]:
-    """What an earlier `apply` wrote is ours to change again, and no conflict."""
-    by_path = {change.path: change for change in changes}
-    if applied := records.applied():
-        now = {change.path: change.after for change in records.log.changes()}
-        for change in file_changes(Change(path, old, now[path]) for path, old in applied.items()):
-            if same_content(host_entry(root, relative(change.path)), change.before):
-                by_path[change.path] = change
-    return sorted(by_path.values(), key=lambda change: change.path)
+def _still_as_applied(records: Records, root: Path) -> dict[str, Change]:
+    """The changes to files that an earlier `apply` wrote. Those are ours, and no conflict."""
+    applied = records.applied()
+    now = {change.path: change.after for change in records.log.changes()} if applied else {}
+    return {
+        change.path: change
+        for change in file_changes(Change(path, old, now[path]) for path, old in applied.items())
+        if same_content(host_entry(root, relative(change.path)), change.before)
+    }
 
 
 def _copy_content(records: Records, change: Change, out: IO[bytes]) -> None:
@@ -98,6 +110,11 @@ def _archive(records: Records, path: str) -> Iterator[IO[bytes]]:
     from geode_sandbox.sandbox.container import Container  # The Docker SDK is slow to import.
     from geode_sandbox.sandbox.engine import connect
 
+    if not records.record.container:
+        raise UsageError(
+            f"The container of session {records.record.id} has been removed, and {path!r} with it. "
+            "`diff` and `apply --only` still give the changed files that the host has stored."
+        )
     engine = connect()
     with engine.explained():
         pieces = Container(engine, records.record.container).archive(path)

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from geode_sandbox.core.errors import EngineError
 from geode_sandbox.sandbox import leftovers
 from geode_sandbox.sandbox.engine import Engine, connect
+from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store.blobs import Blobs
 from geode_sandbox.store.journal import expire_journals
-from geode_sandbox.store.sessions import SessionBusy, SessionLock, Sessions
+from geode_sandbox.store.sessions import SessionBusy, SessionLock, SessionRecord, Sessions
 from geode_sandbox.store.state import StateFolder, open_state
 from geode_sandbox.store.surveys import remove_unused_surveys
 from geode_sandbox.supervisor import lifecycle
-from geode_sandbox.supervisor.housekeeping import forget
+from geode_sandbox.supervisor.housekeeping import forget, remove_copies
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.wiring import Watchers
 from geode_sandbox.tools.closer import give_up
 
 IDLE_DAYS = 7
@@ -36,14 +38,16 @@ class Collected:
 
 async def collect(idle_days: float = IDLE_DAYS, record_days: float = RECORD_DAYS) -> Collected:
     state, engine, collected = open_state(), connect(), Collected()
+    databases = state.databases()
     with engine.explained():
         housed = leftovers.housed_sessions(engine, state.owner)
         for record in Sessions(state).all():
             idle = (time.time() - record.used_at) / _DAY
             expired = idle >= record_days
-            if record.is_open or expired or (record.id in housed and idle >= idle_days):
+            unwanted = record.id in housed and (idle >= idle_days or not record.container)
+            if record.is_open or expired or unwanted:
                 with suppress(SessionBusy):
-                    await _retire(engine, state, record.id, expired, collected)
+                    await _retire(engine, state, record, expired, collected)
         known = {record.id for record in Sessions(state).all()}
         for name in housed - known - set(collected.sessions):
             with suppress(SessionBusy), SessionLock(state, name, patience=0):
@@ -51,25 +55,39 @@ async def collect(idle_days: float = IDLE_DAYS, record_days: float = RECORD_DAYS
                     leftovers.remove_containers(engine, state.owner, name)
                     collected.containers.append(name)
         in_use = {record.image for record in Sessions(state).all()}
-        collected.images = leftovers.remove_copies(engine, state.owner, in_use)
-        collected.images += leftovers.remove_old_images(engine, in_use, max(idle_days, IDLE_DAYS))
-        collected.volumes = leftovers.remove_unused_volumes(engine, state.owner)
+        collected.images = remove_copies(engine, state)
+        # Other versions' images and toolboxes may be serving other state folders.
+        shared_days = max(idle_days, IDLE_DAYS)
+        collected.images += leftovers.remove_old_images(engine, in_use, shared_days)
+        collected.images += leftovers.remove_old_setups(engine, state.owner, in_use, idle_days)
+        collected.volumes = leftovers.remove_unused_volumes(engine, state.owner, shared_days)
     collected.blobs = _tidy_state(state)
+    for database in databases:
+        database.shrink()
     return collected
 
 
 async def _retire(
-    engine: Engine, state: StateFolder, name: str, expired: bool, collected: Collected
+    engine: Engine, state: StateFolder, listed: SessionRecord, expired: bool, collected: Collected
 ) -> None:
-    record = Records.find(name).record
-    if record.is_open and record.epoch:
-        # Its supervisor died. What its calls changed goes on record before anything is removed.
-        with suppress(EngineError):
-            async with lifecycle.reopen(name, {}, lifecycle.Watchers(), patient=False):
+    name, record = listed.id, Sessions(state).current(listed)
+    if record is None or record.used_at != listed.used_at:
+        return  # It has been removed or used since it was listed.
+    if record.epoch and (record.is_open or Records(state, record).log.unfinished()):
+        # It was cut off. What its calls changed goes on record before anything is removed.
+        try:
+            async with lifecycle.reopen(name, {}, Watchers(), patient=False):
                 pass
+        except ContainerGone:
+            pass
+        except EngineError:
+            collected.kept.append(name)
+            return
     with SessionLock(state, name, patience=0):
-        records = Records.find(name)
-        if records.record.options["keep"] and (records.unapplied() or records.log.unsettled):
+        if (latest := Sessions(state).current(listed)) is None:
+            return
+        records = Records(state, latest)
+        if latest.options["keep"] and records.unapplied():
             collected.kept.append(name)
             return
         if leftovers.remove_containers(engine, state.owner, name) or record.container:
@@ -88,6 +106,4 @@ def _tidy_state(state: StateFolder) -> int:
     removed = blobs.remove_unheld(blobs.everything())
     remove_unused_surveys(state)
     expire_journals(state)
-    for database in (state.receipts, state.checkpoints, state.timeline, state.evidence):
-        database.shrink()
     return removed

@@ -1,81 +1,118 @@
-"""The one place where a session's parts are wired together, and taken apart again."""
+"""A session's life: how it starts, opens again or branches, and how it always closes."""
 
-import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    suppress,
+)
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from geode_sandbox.config.policy import Policy
+from geode_sandbox.agent import telling
+from geode_sandbox.config.policy import NetworkPolicy, Policy
+from geode_sandbox.config.project import narrowed
 from geode_sandbox.core.errors import EngineError, StorageError
-from geode_sandbox.core.events import Event, Notice, Observer, Working
-from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.core.tasks import in_thread, to_the_end
-from geode_sandbox.models.providers import PROVIDERS
 from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.leftovers import remove_copy
 from geode_sandbox.sandbox.sandbox import Sandbox
-from geode_sandbox.store.journal import Journal
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.agent import Agent, ModelLoader
+from geode_sandbox.supervisor import networking
+from geode_sandbox.supervisor.agent import ModelLoader
+from geode_sandbox.supervisor.dependencies import likely_option
 from geode_sandbox.supervisor.housekeeping import forget
-from geode_sandbox.supervisor.opening import Opener, gather, identity_of
+from geode_sandbox.supervisor.ingredients import Ingredients, gather, locate
+from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
-from geode_sandbox.tools.approvals import Approvals, Approver
-from geode_sandbox.tools.closer import Closer, give_up
-from geode_sandbox.tools.executor import Executor
-from geode_sandbox.tools.gates import Context
-from geode_sandbox.tools.plan import AGENT_TOOLS, Plan
+from geode_sandbox.supervisor.setting_up import set_up
+from geode_sandbox.supervisor.wiring import Watchers, Wiring, prepare
+from geode_sandbox.tools.closer import give_up
 from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.tracker import Tracker
 
 Provide = Callable[[Opener], Awaitable[tuple[Sandbox, Tracker]]]
 
 
-class Watchers(NamedTuple):
-    approver: Approver | None = None
-    observer: Observer | None = None
-
-    def emit(self, event: Event) -> None:
-        if self.observer:
-            self.observer(event)
-
-
-class Wiring(NamedTuple):
-    records: Records
-    policy: Policy
-    options: Options
-    watchers: Watchers
-    plan: Plan
-    recorder: Recorder
-    executor: Executor
-    agent: Agent
+@asynccontextmanager
+async def start(
+    name: str | None, repo: str | None, options: Options, policy: Policy, watchers: Watchers
+) -> AsyncIterator[Wiring]:
+    name, state, emit = new_id(name), open_state(), watchers.emit
+    Sessions(state).refuse_if_taken(name)
+    async with ModelLoader(options) as loader, AsyncExitStack() as session:
+        options = options.overridden({"model": loader.name})
+        engine = await in_thread(connect)
+        with ExitStack() as clones:
+            folder, url = await locate(repo, engine, state, clones, emit)
+            if folder and not url:
+                policy = narrowed(policy, folder, lambda text: emit(Notice(text)))
+            found, receipt = await gather(engine, state, options.image, folder, policy, emit), None
+            if options.setup:
+                launch = partial(_setup_session, watchers)
+                origin = url or found.repo
+                found, receipt = await set_up(engine, found, origin, options, policy, launch, emit)
+            elif (
+                options.model
+                and policy.network == NetworkPolicy()
+                and (hint := likely_option(found.items))
+            ):
+                emit(Notice(hint))
+            wiring = await session.enter_async_context(
+                _new(name, url, found, options, policy, watchers, loader)
+            )
+            del found  # A large repo's list of files need not outlive the copy.
+        if receipt:
+            wiring.records.log.close(receipt, "committed")
+        yield wiring
 
 
 @asynccontextmanager
-async def start(
-    name: str | None, repo: Path | None, options: Options, policy: Policy, watchers: Watchers
+async def _new(
+    name: str,
+    url: str | None,
+    ingredients: Ingredients,
+    options: Options,
+    policy: Policy,
+    watchers: Watchers,
+    loader: ModelLoader,
 ) -> AsyncIterator[Wiring]:
-    name, state = new_id(name), open_state()
-    async with ModelLoader(options) as loader:
-        options = options.overridden({"model": loader.name})
-        engine = await in_thread(connect)
-        ingredients = await gather(engine, state, options.image, repo, policy, watchers.emit)
-        record = SessionRecord(
-            id=name,
-            title=(options.task or options.title)[:200],
-            repo=ingredients.repo,
-            options=options.model_dump(),
-            policy=policy.model_dump(),
-            **identity_of(ingredients.image, policy),
-        )
-        with SessionLock(state, name):
-            Sessions(state).add(record)
-            provide = partial(Opener.new, ingredients=ingredients)
-            async with _running(Records(state, record), watchers, loader, provide) as wiring:
-                yield wiring
+    state, secrets = open_state(), networking.sealed_secrets(policy, {})
+    redactor = networking.redactor_for(networking.opened_secrets(policy, secrets))
+    options = options.overridden(redactor.data({"task": options.task, "title": options.title}))
+    record = SessionRecord(
+        id=name,
+        title=(options.task or options.title)[:200],
+        repo=None if url else ingredients.repo,
+        url=url,
+        options=options.model_dump(),
+        policy=policy.model_dump(),
+        secrets=secrets,
+        **ingredients.identity(policy),
+    )
+    with SessionLock(state, name):
+        Sessions(state).add(record)
+        provide = partial(Opener.new, ingredients=ingredients)
+        running = _running(Records(state, record), watchers, loader, provide)
+        del ingredients, provide
+        async with running as wiring:
+            yield wiring
+
+
+def _setup_session(
+    watchers: Watchers, ingredients: Ingredients, options: Options, policy: Policy
+) -> AbstractAsyncContextManager[Wiring]:
+    def observe(event: Event) -> None:
+        if isinstance(event, Working | Notice):
+            watchers.emit(event)
+
+    quiet = watchers._replace(observer=observe)
+    return _new(new_id(None), None, ingredients, options, policy, quiet, ModelLoader(options))
 
 
 @asynccontextmanager
@@ -96,7 +133,12 @@ async def reopen(
             options = options.model_copy(update={"base_url": None})
         options = options.overridden(changes)
         async with ModelLoader(options, eager=False) as loader:
-            records.update(is_open=True, options=options.model_dump())
+            if changes.get("model") or changes.get("base_url") or changes.get("budget"):
+                await loader.check()
+                options = options.overridden({"model": loader.name})
+            policy = Policy.model_validate(records.record.policy)
+            secrets = networking.sealed_secrets(policy, records.record.secrets)
+            records.update(is_open=True, options=options.model_dump(), secrets=secrets)
             provide = partial(Opener.again, rebuild=rebuild)
             async with _running(records, watchers, loader, provide, patient) as wiring:
                 yield wiring
@@ -111,11 +153,13 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
         status=original.status,
         title=original.title,
         repo=original.repo,
+        url=original.url,
         options=options.model_dump(),
         policy=original.policy,
         image=original.image,
         user=original.user,
         environment=original.environment,
+        secrets=original.secrets,
         forked_from=original.id,
     )
     provide = partial(
@@ -145,62 +189,49 @@ async def _running(
     patient: bool = True,
 ) -> AsyncIterator[Wiring]:
     record = records.record
-    policy, options = Policy.model_validate(record.policy), Options(**record.options)
-    was_new, wiring, opener = not record.epoch, None, None
+    was_new, wiring, parts = not record.epoch, None, None
     try:
-        opener = Opener(records, policy, await in_thread(connect), watchers.emit)
-        sandbox, tracker = await provide(opener)
-        wiring = _wire(records, policy, options, watchers, loader, sandbox, tracker)
+        parts = await prepare(records, watchers)
+        wiring = parts.wire(loader, *await provide(parts.opener))
+        del provide  # It holds the list of a repo's files, which need not outlive the copy.
         if not patient:
             wiring.recorder.cancel()
         waiting = "Waiting for a {0.tool} call that is still running from before"
         await wiring.recorder.make_ready(lambda r: watchers.emit(Working(waiting.format(r))))
+        for receipt in records.log.unsettled.values():
+            watchers.emit(Notice(telling.uncertainty(record.id, receipt)))
         yield wiring
     finally:
-        made = opener.provisioner.sandbox if opener else None
+        made = parts.opener.provisioner.sandbox if parts else None
         await to_the_end(_close(records, wiring, made, was_new))
-
-
-def _wire(
-    records: Records,
-    policy: Policy,
-    options: Options,
-    watchers: Watchers,
-    loader: ModelLoader,
-    sandbox: Sandbox,
-    tracker: Tracker,
-) -> Wiring:
-    record, log = records.record, records.log
-    redactor = Redactor(
-        os.environ.get(each.key_variable, "").strip() for each in PROVIDERS.values()
-    )
-    journal = Journal(records.state, record.id, redactor, lambda text: watchers.emit(Notice(text)))
-    room = policy.workspace.max_stored - log.blobs.charged_to(record.key)
-    recorder = Recorder(sandbox, Closer(log, tracker, redactor, room))
-    context = Context(policy, Approvals(watchers.approver, journal), log.unsettled)
-    executor = Executor(context, recorder, journal, redactor, watchers.observer)
-    plan = AGENT_TOOLS.bound_to(policy)
-    agent = Agent(records, options, loader, plan, executor, journal, redactor, watchers.emit)
-    journal.note("session_opened", container=record.container)
-    return Wiring(records, policy, options, watchers, plan, recorder, executor, agent)
+        if parts:
+            parts.network.close()
 
 
 async def _close(
     records: Records, wiring: Wiring | None, sandbox: Sandbox | None, was_new: bool
 ) -> None:
-    """Whatever has failed, no container is left running, and no half-made session is listed."""
+    """Whatever has failed, no container outlives its lease, and no half-made session is listed."""
     record = records.record
     if wiring:
-        with suppress(EngineError, StorageError):  # `resume` finds what this would have.
-            await wiring.recorder.finish()
+        try:
+            with suppress(EngineError):  # `resume` finds what this would have.
+                await wiring.recorder.finish()
+        except StorageError:
+            await _leave_unrecorded(wiring.recorder)
+            return
     is_recorded = sandbox is not None and sandbox.container.id == record.container
     keep = is_recorded and (record.options["keep"] or (wiring is None and not was_new))
     if sandbox:
         # With the engine out of reach, the lease ends the guest.
         with suppress(EngineError):
             await (sandbox.stop() if keep else sandbox.remove())
+            if record.forked_from and not keep:
+                engine = sandbox.container.engine
+                await engine.run(remove_copy, engine, records.state.owner, record.id)
     with suppress(StorageError):
-        if not record.epoch and not records.log.count:
+        if record.options["is_setup"] or (not record.epoch and not records.log.count):
+            records.state.receipts.shrink()  # On a full disk, this makes the room to forget it.
             await in_thread(lambda: forget(records))
         elif keep or not is_recorded:
             records.update(is_open=False)
@@ -208,3 +239,12 @@ async def _close(
             for receipt in records.log.unfinished():
                 give_up(records.log, receipt)
             records.update(is_open=False, container="")
+
+
+async def _leave_unrecorded(recorder: Recorder) -> None:
+    """Only the container has what could not be stored, so it is kept for `resume` or `gc`."""
+    if recorder.owes_an_outcome:
+        recorder.sandbox.disconnect()  # The guest remembers it for as long as the lease.
+    else:
+        with suppress(EngineError):
+            await recorder.sandbox.stop()

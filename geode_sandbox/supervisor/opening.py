@@ -2,32 +2,32 @@
 
 import asyncio
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.config.settings import ignored_project_files
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.core.events import Notice, Observer, Working
+from geode_sandbox.core.events import Notice, Observer, Working, reporter
 from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, net_changes
-from geode_sandbox.core.progress import Report
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.sandbox.container import Container, labels_for
+from geode_sandbox.core.text import one_line
+from geode_sandbox.sandbox.container import SETUP_LABEL, Container, labels_for
 from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.images import Image, find_image
+from geode_sandbox.sandbox.images import find_image
 from geode_sandbox.sandbox.index import Index
 from geode_sandbox.sandbox.leftovers import remove_containers
 from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
-from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
-from geode_sandbox.store.state import StateFolder
 from geode_sandbox.supervisor import restoring
+from geode_sandbox.supervisor.ingredients import Ingredients, gather, read_repo
+from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.provisioning import Furnishing, Provisioner
 from geode_sandbox.supervisor.records import Records, same_file
+from geode_sandbox.supervisor.setup_cache import Manifest
 from geode_sandbox.tools import notes
 from geode_sandbox.tools.closer import give_up
 from geode_sandbox.tools.tracker import Tracker
+
+_MAX_COPIED_FILE = 64 * 2**30
 
 LOST_IN_REBUILD = (
     "commits made in the session, ignored files, running processes, and everything outside the "
@@ -35,53 +35,28 @@ LOST_IN_REBUILD = (
 )
 
 
-class Ingredients(NamedTuple):
-    """What a new session starts from. Gathering it changes nothing, and finds most bad input."""
-
-    image: Image
-    repo: str | None
-    furnishing: Furnishing
-
-
-async def gather(
-    engine: Engine,
-    state: StateFolder,
-    image: str,
-    repo: Path | None,
-    policy: Policy,
-    emit: Observer,
-) -> Ingredients:
-    if repo is None:
-        found = await engine.run(find_image, engine, image, _reporter(emit))
-        return Ingredients(found, None, Furnishing(IgnoreRules(), set()))
-    root, furnishing = await in_thread(partial(_read_repo, repo, state, policy, emit))
-    return Ingredients(
-        await engine.run(find_image, engine, image, _reporter(emit)), root, furnishing
-    )
-
-
-def identity_of(image: Image, policy: Policy) -> dict[str, Any]:
-    """The fields of a session's record that come from its image."""
-    user = image.user if policy.container.user == "image" else policy.container.user
-    environment = {name: value for name, value in image.env.items() if name != "HOME"}
-    return {"image": image.id, "user": user or "root", "environment": environment}
-
-
 class Opener:
-    def __init__(self, records: Records, policy: Policy, engine: Engine, emit: Observer) -> None:
-        self.provisioner = Provisioner(records, policy, engine, _reporter(emit))
+    def __init__(
+        self, records: Records, policy: Policy, engine: Engine, network: Network, emit: Observer
+    ) -> None:
+        self.provisioner = Provisioner(records, policy, engine, network, reporter(emit))
         self._records, self._policy, self._engine, self._emit = records, policy, engine, emit
 
     async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
-        return await self.provisioner.make(ingredients.image.id, ingredients.furnishing)
+        furnishing = ingredients.furnishing(on_volume=not self._records.record.options["is_setup"])
+        return await self.provisioner.make(ingredients.image.id, furnishing)
 
     async def fork(
         self, parent: Records, container: Container, known: Tracker
     ) -> tuple[Sandbox, Tracker]:
         """Its first receipt holds the parent's changes, so that its diff includes them."""
+        _refuse_huge_files(known.index)
         sandbox, tracker = await self._copy(container, known)
         inherited = (change for change in parent.log.changes() if change.is_tracked)
         changes = net_changes([*inherited, *_drift(known.index, tracker.index)])
+        # What the parent has written to the user's folder is no conflict for the fork.
+        applied = parent.record.applied
+        self._records.update(applied={p: applied[p] for p, _, _ in changes if p in applied})
         note = f"It has a copy of the files of session {parent.record.id}, but no running process."
         self._note("fork", {"session": parent.record.id}, changes, [note])
         return sandbox, tracker
@@ -101,6 +76,7 @@ class Opener:
         if condition.state != "gone" and condition.has_our_guest:
             return recalled
         if condition.state != "gone":
+            await self._remove_containers(but=record.container)
             return await self._renew(*recalled)
         for receipt in log.unfinished():
             give_up(log, receipt)
@@ -110,18 +86,26 @@ class Opener:
                 f"--rebuild` makes a new one, with the workspace rebuilt from the receipts. Lost: "
                 f"{LOST_IN_REBUILD}. `diff` and `apply` work without it."
             )
+        await self._remove_containers()
         return await self._rebuild(recalled[1])
+
+    async def _remove_containers(self, but: str = "") -> None:
+        """A crash while one was being made leaves a container that the record does not name."""
+        owner, name = self._records.state.owner, self._records.record.id
+        await self._engine.run(remove_containers, self._engine, owner, name, but)
 
     async def _start_over(self) -> tuple[Sandbox, Tracker]:
         """The first start was cut short, before any call could run."""
         record, state = self._records.record, self._records.state
-        await self._engine.run(remove_containers, self._engine, state.owner, record.id)
+        await self._remove_containers()
         if record.forked_from:
-            raise UsageError(f"The fork {record.id} was cut short. Remove it, and fork again.")
+            raise UsageError(f"The fork {record.id} was cut short, so it is removed. Fork again.")
+        if record.url:
+            raise UsageError(f"Session {record.id} was cut short, so it is removed. Run it again.")
         repo = Path(record.repo) if record.repo else None
-        return await self.new(
-            await gather(self._engine, state, record.image, repo, self._policy, self._emit)
-        )
+        found = await gather(self._engine, state, record.image, repo, self._policy, self._emit)
+        manifest = Manifest.from_label(found.image.labels.get(SETUP_LABEL, ""))
+        return await self.new(manifest.fit(found) if manifest else found)
 
     async def _renew(self, old: Sandbox, known: Tracker) -> tuple[Sandbox, Tracker]:
         """Another version's guest may not speak as ours does, so the files move to a new one."""
@@ -131,6 +115,7 @@ class Opener:
         sandbox, tracker = await self._copy(old.container, known)
         self._note("rebuild", {}, _drift(known.index, tracker.index), [notes.RESTARTED])
         await old.remove()
+        self._emit(Notice("Another version made the container, so its files moved to a new one."))
         return sandbox, tracker
 
     async def _rebuild(self, known: Tracker) -> tuple[Sandbox, Tracker]:
@@ -143,7 +128,7 @@ class Opener:
             image = await self._engine.run(find_image, self._engine, record.image, _ignore)
         except UsageError:
             image = await self._engine.run(
-                find_image, self._engine, record.options["image"], _reporter(self._emit)
+                find_image, self._engine, record.options["image"], reporter(self._emit)
             )
         furnishing = Furnishing(known.ignore, tracked, _chained(files, history, wanted))
         sandbox, tracker = await self.provisioner.make(image.id, furnishing)
@@ -160,8 +145,8 @@ class Opener:
         repo = self._records.record.repo
         if not repo or not Path(repo).is_dir():
             return []
-        _, furnishing = _read_repo(Path(repo), self._records.state, self._policy, _ignore)
-        return [item for item in furnishing.items or () if ".git" in item.path.split("/")]
+        _, items, _ = read_repo(Path(repo), self._records.state, self._policy, _ignore)
+        return [item for item in items if ".git" in item.path.split("/")]
 
     async def _copy(self, container: Container, known: Tracker) -> tuple[Sandbox, Tracker]:
         self._emit(Working("Copying the container"))
@@ -179,28 +164,17 @@ class Opener:
         self._records.log.close(receipt, "committed")
 
 
-def _read_repo(
-    repo: Path, state: StateFolder, policy: Policy, emit: Observer
-) -> tuple[str, Furnishing]:
-    from geode_sandbox.sandbox.workspace.source import read_source  # pygit2 is slow to import.
-
-    exclude, cache = policy.workspace.exclude, state.subfolder("cache")
-    source = read_source(repo, exclude=exclude, cache=cache, report=_reporter(emit))
-    for text in source.notices:
-        emit(Notice(text))
-    for path in ignored_project_files(source.root):
-        emit(Notice(f"{path} is ignored: a repository cannot configure its own sandbox."))
-    paths = (item.path for item in source.items if "/.git/" not in f"/{item.path}/")
-    tracked = {f"{WORKSPACE}/{path}" for path in paths}
-    return str(source.root), Furnishing(source.ignore, tracked, source.items)
-
-
-def _reporter(emit: Observer) -> Report:
-    return lambda status: emit(Working(status))
-
-
 def _tracked(index: Index) -> dict[str, Entry]:
     return {path: entry for path, entry in index.below(WORKSPACE) if entry.tracked}
+
+
+def _refuse_huge_files(index: Index) -> None:
+    for path, entry in index.below("/"):
+        if entry.size > _MAX_COPIED_FILE:
+            raise UsageError(
+                f"{one_line(path, 200)} is {entry.size // 2**30} GiB, and the engine would write "
+                "out all of it, even if it is sparse. Remove it, then fork again."
+            )
 
 
 def _drift(known: Index, found: Index) -> list[Change]:

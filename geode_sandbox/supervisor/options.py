@@ -1,6 +1,7 @@
 """What a session was asked for. It is stored, so that `resume` goes on with the same options."""
 
 import os
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, Field
@@ -28,10 +29,14 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     base_url: str | None = None
     check: FilledWord | None = None
     check_timeout: float = Field(600, gt=0, allow_inf_nan=False)
+    setup: FilledWord | None = None
+    no_cache: bool = False
     judge: Literal["none"] | None = None
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_turns: int | None = Field(None, ge=1)
     backend: Literal["docker"] = "docker"
+    is_setup: bool = False
+    """It runs `setup` for another session, with whatever package hosts the host has."""
     keep: bool = False
     title: str = ""
     """What `ls` shows, where there is no task."""
@@ -46,9 +51,17 @@ def choose_options(**chosen: Any) -> Options:
     return validated(Options, {"image": load_settings().image, **given(chosen)}, "The options")
 
 
-def choose_policy(name: str | os.PathLike[str] | None, **container: Any) -> Policy:
+def choose_policy(
+    name: str | os.PathLike[str] | None,
+    allow: Sequence[str] = (),
+    network: str | None = None,
+    ask: bool = False,
+    **container: Any,
+) -> Policy:
     policy = load_policy(load_settings().policy if name is None else name)
-    return policy.overridden({"container": given(container)})
+    hosts = [*policy.network.allow, *([allow] if isinstance(allow, str) else allow)]
+    changes = {"allow": hosts, "mode": network, "ask": [*policy.network.ask, "*"] if ask else None}
+    return policy.overridden({"container": given(container), "network": given(changes)})
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from geode_sandbox.store.blobs import Kept
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.surveys import Survey, load_survey, save_survey
+from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.tools.tracker import Tracker
 
@@ -34,18 +35,24 @@ class Furnishing(NamedTuple):
     items: Iterable[Item] | None = None
     like: Container | None = None
     """One whose volumes, the workspace among them, are copied."""
+    on_volume: bool = True
+    """False puts the workspace in the container's own layer, where an image can take it along."""
 
 
 class Provisioner:
-    def __init__(self, records: Records, policy: Policy, engine: Engine, report: Report) -> None:
+    def __init__(
+        self, records: Records, policy: Policy, engine: Engine, network: Network, report: Report
+    ) -> None:
         self.sandbox: Sandbox | None = None
         """Set as soon as there is a container, so that the session can always clean it up."""
         self._records, self._policy, self._engine, self._report = records, policy, engine, report
 
+        self._network = network
+
     async def make(self, image: str, furnishing: Furnishing) -> tuple[Sandbox, Tracker]:
         """A new container. The session's record turns to it only once its base is stored."""
         self._report("Starting the container")
-        sandbox = await to_the_end(self._create(image))
+        sandbox = await to_the_end(self._create(image, furnishing))
         if furnishing.like:
             await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
         # The key is read, and its library imported, while the engine works.
@@ -61,7 +68,7 @@ class Provisioner:
             sent: dict[str, Kept] = {}
             items = furnishing.items
             body = None if items is None else tracker.send(items, WORKSPACE, deposit, sent)
-            outcome = await sandbox.begin(pristine.folders(), body)
+            outcome = await sandbox.begin(pristine.folders(), body, is_copy=bool(furnishing.like))
             findings = await tracker.examine(outcome, deposit, sent)
             tracker.accept(findings)
             tracker.index.once_tracked = {p for p in furnishing.tracked if not tracker.index.get(p)}
@@ -99,16 +106,25 @@ class Provisioner:
             tracker.head = receipt.git_head["after"] if receipt.git_head else tracker.head
         return sandbox, tracker
 
-    async def _create(self, image: str) -> Sandbox:
+    async def _create(self, image: str, furnishing: Furnishing) -> Sandbox:
+        like = furnishing.like
         record, owner = self._records.record, self._records.state.owner
-        blueprint = Blueprint(record.id, owner, image, record.environment, self._policy.container)
+        volumes = await self._engine.run(like.volumes) if like else ()
+        blueprint = Blueprint(
+            record.id, owner, image, record.environment, self._policy, volumes, furnishing.on_volume
+        )
         return self._sandbox_for(await self._engine.run(Container.create, self._engine, blueprint))
 
     def _sandbox_for(self, container: Container) -> Sandbox:
         record = self._records.record
-        environment = {**record.environment, **record.options["env"]}
+        environment = {**record.environment, **self._network.environment(), **record.options["env"]}
         self.sandbox = Sandbox(
-            container, self._policy.container, record.user, environment, self._report
+            container,
+            self._policy.container,
+            record.user,
+            environment,
+            self._report,
+            self._network.gateway(),
         )
         return self.sandbox
 

@@ -36,9 +36,12 @@ class Records:
     def receipts(self) -> list[Receipt]:
         return [*self.log.closed(), *self.log.unfinished()]
 
+    def net_changes(self) -> list[Change]:
+        """All of the workspace's, tracked or not."""
+        return net_changes(c for c in self.log.changes() if c.path.startswith(f"{WORKSPACE}/"))
+
     def workspace_changes(self) -> WorkspaceChanges:
-        inside = (each for each in self.log.changes() if each.path.startswith(f"{WORKSPACE}/"))
-        net = net_changes(inside)
+        net = self.net_changes()
         ignored = [each for each in net if not each.is_tracked and "/.git/" not in f"{each.path}/"]
         return WorkspaceChanges(file_changes(each for each in net if each.is_tracked), ignored)
 
@@ -107,7 +110,7 @@ def _describe(state: StateFolder, record: SessionRecord, receipts: int) -> dict[
         "created_at": record.created_at,
         "used_at": record.used_at,
         "title": record.title,
-        "repo": record.repo,
+        "repo": record.repo or record.url,
         "image": record.options["image"],
         "model": record.options["model"],
         "container": record.container or None,

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from geode_sandbox.core.errors import CallFailed, EngineError, UsageError
-from geode_sandbox.core.events import Observer
+from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.core.files import Change
 from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.results import CallResult, RunResult
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import land_pack
 from geode_sandbox.sandbox.workspace.landing import Landing
+from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.supervisor import applying, lifecycle, restoring
-from geode_sandbox.supervisor.lifecycle import Watchers, Wiring
 from geode_sandbox.supervisor.options import choose_options, choose_policy
+from geode_sandbox.supervisor.wiring import Watchers, Wiring
 from geode_sandbox.tools.approvals import Approver
 from geode_sandbox.tools.gates import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
@@ -45,6 +47,8 @@ class Session:
         policy: StrPath | None = None,
         allow: Sequence[str] = (),
         *,
+        network: str | None = None,
+        ask: bool = False,
         memory: str | int | None = None,
         cpus: float | None = None,
         id: str | None = None,
@@ -54,14 +58,12 @@ class Session:
     ) -> AsyncIterator["Session"]:
         """Start a container. Leaving the block removes it, or with `keep=True` stops it.
 
-        `options` are the other options of `run`: model, base_url, env, check, check_timeout,
-        judge, budget, max_turns and keep.
+        `options` are the other options of `run`: model, base_url, env, setup, no_cache, check,
+        check_timeout, judge, budget, max_turns and keep.
         """
-        if allow:
-            raise UsageError("A container has no network, so `allow` must be empty.")
         chosen = choose_options(image=image, **options)
-        rules = choose_policy(policy, memory=memory, cpus=cpus)
-        folder = None if repo is None else Path(repo)
+        rules = choose_policy(policy, allow, network, ask, memory=memory, cpus=cpus)
+        folder = None if repo is None else os.fspath(repo)
         async with lifecycle.start(
             id, folder, chosen, rules, Watchers(approver, on_event)
         ) as wiring:
@@ -101,7 +103,8 @@ class Session:
         async with lifecycle.branch(self._wiring, id, keep) as wiring:
             fork = Session(wiring)
             if at is not None and at < log.count:
-                await fork._restore(at, *restoring.state_after(log, at))
+                for note in (await fork._restore(log, at))[1]:
+                    wiring.watchers.emit(Notice(note))
             yield fork
 
     @property
@@ -135,12 +138,11 @@ class Session:
     ) -> CallResult:
         """Run one program in a fresh process. Output with no sink of its own is in the result."""
         gathered = _Gathered()
-        streams = {
-            "stdin": stdin,
-            "stdout": stdout or gathered.add,
-            "stderr": stderr or gathered.add,
-        }
+        sinks = [_Masked(sink or gathered.add, self._wiring.redactor) for sink in (stdout, stderr)]
+        streams = {"stdin": stdin, "stdout": sinks[0].add, "stderr": sinks[1].add}
         result = await self._operate("exec", argv=list(argv), timeout=timeout, **streams)
+        for sink in sinks:
+            await sink.finish()
         return replace(result, output=result.output + gathered.value().decode(errors="replace"))
 
     async def terminal(self, **streams: Any) -> CallResult:
@@ -191,16 +193,16 @@ class Session:
         await self._wiring.recorder.look(thorough=True)
         to = restoring.before_last_change(log) if to is None else to
         log.check_number(to, lowest=0)
-        return await self._restore(to, *restoring.state_after(log, to))
+        result, notes = await self._restore(log, to)
+        return replace(result, notes=[*result.notes, *notes])
 
-    async def _restore(self, to: int, wanted: restoring.Wanted, others: list[Change]) -> CallResult:
-        index = self._wiring.recorder.closer.tracker.index
-        items = restoring.items_for(wanted, index, self._wiring.records.log.blobs)
-        result = await self._operate("undo", to=to, items=items)
-        notes = [*result.notes, *restoring.left_alone(others)]
-        if missed := restoring.not_restored(wanted, index):
-            notes.append(f"Not restored: {restoring.listed(missed, 100)}")
-        return replace(result, status="error" if missed else result.status, notes=notes)
+    async def _restore(self, log: ReceiptLog, to: int) -> tuple[CallResult, list[str]]:
+        """Also gives notes on what is not as it was then. For a fork, `log` is its parent's."""
+        plan = restoring.Restoration(log, to, self._wiring.recorder.closer.tracker.index)
+        result = await self._operate("undo", to=to, items=plan.items(log.blobs))
+        if missed := plan.missed():
+            result = replace(result, status="error")
+        return result, [*plan.left_alone(), *missed]
 
     async def _operate(self, tool: str, **arguments: Any) -> CallResult:
         return await self._wiring.executor.run(Call(tool, arguments, OPERATOR_TOOLS))
@@ -228,3 +230,16 @@ class _Gathered:
 
     def value(self) -> bytes:
         return b"".join(self._pieces)
+
+
+class _Masked:
+    def __init__(self, sink: Sink, redactor: Redactor) -> None:
+        self._sink, self._masking = sink, redactor.stream()
+
+    async def add(self, data: bytes) -> None:
+        if ready := self._masking.feed(data):
+            await self._sink(ready)
+
+    async def finish(self) -> None:
+        if rest := self._masking.finish():
+            await self._sink(rest)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -49,10 +50,12 @@ class Approvals:
             return "there is nobody to ask"
         if self._noes[question.tool] >= _NOES_TO_DENY:
             return f"the user refused it {_NOES_TO_DENY} times in a row"
-        try:
-            async with asyncio.timeout(self._wait_seconds):
+        answer = None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._wait_seconds) as wait:
                 answer = await self._approver(question)
-        except TimeoutError:
+        # An approver can catch the cancel, and answer late.
+        if wait.expired():
             self._noes[question.tool] += 1
             return f"the request expired unanswered after {self._wait_seconds:g} s"
         if answer not in ("once", "always"):

@@ -14,12 +14,15 @@ from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.tools import notes
 from geode_sandbox.tools.plan import AGENT_TOOLS
 from geode_sandbox.tools.tracker import Findings, Tracker
+from geode_sandbox.tools.traffic import Traffic
 
 
 class Closer:
-    def __init__(self, log: ReceiptLog, tracker: Tracker, redactor: Redactor, room: int) -> None:
+    def __init__(
+        self, log: ReceiptLog, tracker: Tracker, redactor: Redactor, room: int, traffic: Traffic
+    ) -> None:
         """`room` is how many more bytes of content the session may store."""
-        self.log, self.tracker = log, tracker
+        self.log, self.tracker, self.traffic = log, tracker, traffic
         self.news: list[str] = []
         """What happened between calls, for the next result's notes."""
         self._redactor, self._room = redactor, room
@@ -44,14 +47,15 @@ class Closer:
 
     async def background(self, outcome: Outcome, *, restarted: bool = False) -> None:
         """Changes that no call made get a receipt of their own."""
-        receipt = Receipt(tool=BACKGROUND, outcome="ok")
+        receipt = Receipt(tool=BACKGROUND, outcome="ok", network=self.traffic.take_between_calls())
         with self.deposit() as deposit:
             findings = await self._examine(receipt, outcome, deposit, {}, restarted)
-            if receipt.changes:
+            if receipt.changes or receipt.network:
                 await self._store(receipt, "committed", findings, deposit)
-                self.news.append(f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}")
             else:
                 self.tracker.accept(findings)
+        if receipt.changes:
+            self.news.append(f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}")
 
     async def uncertain(self, receipt: Receipt, outcome: Outcome) -> None:
         """`outcome` is of a later look at the container, which is all that is left to go by."""

@@ -11,6 +11,8 @@ from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word
 
+_SETUP_SECONDS = 3600
+
 
 class _Command(Tool):
     @classmethod
@@ -58,6 +60,23 @@ class Terminal(_Command):
             data=self.screen,
             on_sent=self.on_sent,
         )
+
+
+class Setup(_Command):
+    name = "setup"
+
+    command: FilledWord
+    output: Sink = Field(exclude=True)
+
+    @classmethod
+    def governed_by(cls) -> str | None:
+        return None
+
+    def order(self, policy: Policy) -> Order:
+        argv = [f"{PROGRAMS}/bash", "-c", self.command, "setup"]
+        env = {"DEBIAN_FRONTEND": "noninteractive"}
+        request = {"do": "program", "argv": argv, "env": env, "script": True, "trace_reads": True}
+        return Order(request, _SETUP_SECONDS, data=self.output, errors=self.output)
 
 
 class Check(_Command):

@@ -112,7 +112,9 @@ class Executor:
         except (EngineError, StorageError) as error:
             result = _unavailable(error, receipt)
         except asyncio.CancelledError:
-            self._report(call, call.final_arguments, CallResult("error", "Cancelled."), began)
+            closed = receipt if receipt and receipt.state == "committed" else None
+            cancelled = CallResult("error", "Cancelled.", receipt=closed)
+            self._report(call, call.final_arguments, cancelled, began)
             raise
         finally:
             ticket.leave()
@@ -140,14 +142,14 @@ class Executor:
 
     async def _resolve(self, ticket: Ticket, order: Order) -> None:
         await ticket.paths_are_steady()
-        if self.recorder.sandbox.is_connected:
+        if await self.recorder.sandbox.is_there():
             request = {"do": "resolve", "path": order.request["path"]}
             if path := (await self.recorder.sandbox.ask(request)).path:
                 order.request["locked"] = path
                 ticket.narrow(path)
 
     async def _read(self, call: Call, order: Order) -> CallResult | None:
-        if not self.recorder.sandbox.is_connected:
+        if not await self.recorder.sandbox.is_there():
             await self.recorder.make_ready()
         image = bytearray()
 

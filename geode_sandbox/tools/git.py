@@ -12,7 +12,8 @@ from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, Order, Tool, Word, allo
 
 
 def _words(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+    words = shlex.split(value) if isinstance(value, str) else value
+    return words[1:] if isinstance(words, list) and words[:1] == ["git"] else words
 
 
 class Git(Tool):

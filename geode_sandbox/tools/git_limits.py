@@ -27,13 +27,13 @@ _READS = {
     "cat-file": "-p -t -s -e",
 }
 # `status`, `diff` and `blame` are here because they can refresh the index or run a filter.
+# `mv` is not: it moves a file into .git before it finds that it may not.
 _CHANGES = {
     "status": "-s --short -b --branch --porcelain -u= --untracked-files --ignored",
     "diff": f"{_DIFF} --cached --staged --exit-code --quiet",
     "blame": "-L= -w -s",
     "add": "-A --all -u --update -f --force -N --intent-to-add",
     "rm": "-r -f --force --cached -q --quiet",
-    "mv": "-f --force",
     "commit": "-m= --message -a --all -q --quiet --amend --no-edit --allow-empty",
     "branch": "-a --all -v -d -D -m --list --show-current",
     "tag": "-l --list -d -a -m=",

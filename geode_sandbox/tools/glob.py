@@ -5,6 +5,7 @@ from pydantic import Field
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.tools.locks import ANY_READ, Claim
 from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Word
 
 _MAX_PATHS = 100
@@ -19,6 +20,10 @@ class Glob(FileTool):
 
     pattern: FilledWord
     path: Word = Field(".", description="The folder to start in.")
+
+    def claims(self) -> tuple[Claim, ...]:
+        # A pattern can lead out of the folder that it starts in.
+        return ANY_READ
 
     def order(self, policy: Policy) -> Order:
         fields = {"pattern": self.pattern, "limit": _MAX_PATHS}

@@ -1,29 +1,36 @@
 """grep: search inside files, with the toolbox's ripgrep."""
 
 import itertools
+import re
 
 from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.guest.places import PROGRAMS
+from geode_sandbox.guest.places import PROGRAMS, WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import ANY_READ, Claim
-from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word
+from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word, allows_bash
 
 _MAX_FILES = 50
 _TROUBLE = 2
+_BULKY = ("node_modules", ".venv", "__pycache__")
+_CUT = re.compile(r"^\[\d+ of \d+ bytes were cut here\. [^\0]*?\]$", re.MULTILINE)
 _OPTIONS = [
     *("--no-config", "--hidden", "--no-require-git", "--crlf", "--line-number", "--with-filename"),
     *("--null", "--max-columns=200", "--max-columns-preview", "--no-heading", "--color=never"),
 ]
 
 
+def _relative(path: str) -> str:
+    return path.removeprefix("./").removeprefix(f"{WORKSPACE}/")
+
+
 class Grep(Tool):
     name = "grep"
     description = (
         "Search file contents with a regular expression (ripgrep's syntax; start it with `(?i)` to "
-        f"ignore case). Gives path:line:text for up to {_MAX_FILES} files. Skips binary files and "
-        "what .gitignore names."
+        f"ignore case). Gives path:line:text for up to {_MAX_FILES} files. Skips binary files. "
+        "Unless `path` names them, it skips .git, node_modules, .venv and what .gitignore names."
     )
 
     pattern: FilledWord
@@ -37,24 +44,26 @@ class Grep(Tool):
         return ANY_READ
 
     def order(self, policy: Policy) -> Order:
-        globs = [f"--glob={glob}" for glob in (self.glob, "!.git") if glob]
+        skipped = [f"!{name}" for name in _BULKY if name not in self.glob.split("/")]
+        globs = [f"--glob={glob}" for glob in (self.glob, "!.git", *skipped) if glob]
         argv = [f"{PROGRAMS}/rg", *_OPTIONS, *globs, f"--regexp={self.pattern}", "--"]
         path = self.path if self.path not in ("", "-") else f"./{self.path}"
         request = {"argv": [*argv, path], "searches": path, "limit": 8 * MAX_OUTPUT}
-        return Order({"do": "program", **request})
+        return Order({"do": "program", "outside_git": not allows_bash(policy), **request})
 
     @classmethod
     def show(cls, outcome: Outcome) -> Outcome:
-        rows = [line.partition("\0") for line in outcome.output.split("\n") if line]
+        head, *tail = _CUT.split(outcome.output, maxsplit=1)
+        # The guest cuts a flood in the middle of a line.
+        lines = head.split("\n")[: -2 if tail else None]
+        rows = [line.partition("\0") for line in lines if line]
         matches = sorted((row for row in rows if row[1]), key=lambda row: row[0])
         if outcome.exit_code == _TROUBLE and not matches:
             return outcome
         files = [list(group) for _, group in itertools.groupby(matches, lambda row: row[0])]
         shown = (row for file in files[:_MAX_FILES] for row in file)
-        text = "".join(
-            f"{name.removeprefix('./')}:{rest.rstrip(chr(13))}\n" for name, _, rest in shown
-        )
-        if len(files) > _MAX_FILES or len(text) > MAX_OUTPUT:
+        text = "".join(f"{_relative(name)}:{rest.rstrip(chr(13))}\n" for name, _, rest in shown)
+        if tail or len(files) > _MAX_FILES or len(text) > MAX_OUTPUT:
             text = text[: text.rfind("\n", 0, MAX_OUTPUT) + 1]
             text += f"[Cut: {len(files)} or more files match. Narrow the search.]\n"
         text += "".join(f"{row[0]}\n" for row in rows if not row[1])[:2000]

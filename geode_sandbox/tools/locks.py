@@ -12,6 +12,8 @@ class Claim(NamedTuple):
     exclusive: bool
     path: str = "/"
     """The part of the resource. A folder covers all below it."""
+    narrows: bool = False
+    """It stands for one path, and covers them all only until that one is resolved."""
 
     def conflicts_with(self, other: "Claim") -> bool:
         return (
@@ -43,7 +45,7 @@ class Ticket:
     @property
     def path_is_contended(self) -> bool:
         """Whether knowing its exact path could let it, or another, start sooner."""
-        paths = tuple(claim for claim in self.claims if claim.resource == "path")
+        paths = tuple(claim for claim in self.claims if claim.narrows)
         return any(other is not self and other.conflicts(paths) for other in self._table.queue)
 
     def conflicts(self, claims: tuple[Claim, ...]) -> bool:
@@ -90,4 +92,4 @@ class LockTable:
 
 
 def narrowed(claims: tuple[Claim, ...], path: str) -> tuple[Claim, ...]:
-    return tuple(each._replace(path=path) if each.resource == "path" else each for each in claims)
+    return tuple(each._replace(path=path) if each.narrows else each for each in claims)

@@ -33,6 +33,13 @@ def about_outcome(outcome: Outcome) -> list[str]:
         notes.append(f"The call {ending}, and everything that it started was killed.")
     if outcome.out_of_memory:
         notes.append("A process was killed because the container ran out of memory.")
+    if outcome.out_of_processes:
+        notes.append("The call reached the limit on processes, so all that it started was killed.")
+    if outcome.out_of_disk:
+        notes.append(
+            "A process was killed because the container reached its limit on disk use. "
+            "Remove what is not needed."
+        )
     if running := outcome.processes:
         listed = ", ".join(f"{each.pid} ({one_line(each.command, 60)})" for each in running[:5])
         later = f" Later output goes to {outcome.background}." if outcome.background else ""
@@ -44,6 +51,13 @@ def about_receipt(receipt: Receipt) -> list[str]:
     notes = [f"Changed: {summary(receipt.changes)}"] if receipt.changes else []
     if head := receipt.git_head:
         notes.append(f"Git HEAD moved from {_head(head['before'])} to {_head(head['after'])}.")
+    if any(each.get("recorded") is False for each in receipt.network):
+        notes.append("The network is open, so its use was not recorded.")
+    for entry in [each for each in receipt.network if "reason" in each or "error" in each][:5]:
+        ending = (
+            f"was refused: {entry['reason']}" if "reason" in entry else f"failed: {entry['error']}"
+        )
+        notes.append(f"A connection to {entry['host']}:{entry['port']} {ending}.")
     if receipt.unseen:
         folders = ", ".join(one_line(path, 100) for path in receipt.unseen[:3])
         notes.append(f"Changes could not be looked for in: {folders}")

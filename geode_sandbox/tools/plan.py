@@ -10,7 +10,7 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.messages import ToolSchema
 from geode_sandbox.core.receipts import canonical_json
 from geode_sandbox.tools.bash import Bash
-from geode_sandbox.tools.commands import Check, Exec, Terminal
+from geode_sandbox.tools.commands import Check, Exec, Setup, Terminal
 from geode_sandbox.tools.edit_file import EditFile
 from geode_sandbox.tools.git import Git
 from geode_sandbox.tools.glob import Glob
@@ -60,5 +60,5 @@ def _parameters(tool: type[Tool]) -> dict[str, Any]:
 
 
 AGENT_TOOLS = Plan([Bash, ReadFile, WriteFile, EditFile, Glob, Grep, Git])
-OPERATOR_TOOLS = Plan([Exec, Terminal, Check, WriteBytes, ReadBytes, Upload, Download, Undo])
+OPERATOR_TOOLS = Plan([Exec, Terminal, Check, Setup, WriteBytes, ReadBytes, Upload, Download, Undo])
 """These take host paths and streams, so no model is ever given this plan."""

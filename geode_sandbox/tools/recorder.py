@@ -32,6 +32,13 @@ class Recorder:
         self._taken: list[str] = []
         self._exchange: Exchange | None = None
         self._cancelled = False
+        # A caller holds these very objects, and must see them close however much later that is.
+        self._in_flight: list[Receipt] = []
+
+    @property
+    def owes_an_outcome(self) -> bool:
+        """Whether a call was sent whose outcome is not on record."""
+        return any(each.state == "dispatched" for each in self._in_flight)
 
     async def run(self, receipt: Receipt, order: Order) -> Receipt | None:
         """Gives the closed receipt, or None where a path has moved and nothing ran.
@@ -40,7 +47,7 @@ class Recorder:
         """
         async with self._turn:
             await self._make_ready()
-            self._cancelled, self._exchange = False, None
+            self._cancelled, self._exchange, self._in_flight = False, None, [receipt]
             return await to_the_end(self._run(receipt, order), self.cancel)
 
     async def look(self, **how: bool) -> None:
@@ -74,7 +81,7 @@ class Recorder:
         except SandboxLost:
             if receipt.state != "dispatched":
                 raise
-            await self._make_ready(current=receipt)
+            await self._make_ready()
         if self._exchange and self._exchange.failure:
             raise self._exchange.failure
         return None if receipt.state == "prepared" else receipt
@@ -83,9 +90,10 @@ class Recorder:
         # The guest turns a request down if there are earlier changes to record first. A stream
         # cannot be offered twice, so for one of those we look before we send.
         repeatable = order.items is None and order.stdin is None
-        if not repeatable:
+        if not repeatable or self.closer.traffic.between_calls:
             await self._look()
         receipt.container, receipt.boot = self.sandbox.container.id, self.sandbox.boot
+        self.sandbox.channel.check()
         self.log.open(receipt, "dispatched")
         self._sound = False
         sent: dict[str, Kept] = {}
@@ -124,12 +132,13 @@ class Recorder:
         self._exchange = self.sandbox.channel.send(request, body, order.data, order.errors)
         if order.on_sent:
             order.on_sent(self._exchange)
-        return await self.sandbox.hear(self._exchange, order.timeout)
+        with self.closer.traffic.charged_to(receipt):
+            return await self.sandbox.hear(self._exchange, order.timeout)
 
     async def _keep(self, path: str, data: bytes, deposit: Deposit, sent: dict[str, Kept]) -> None:
         def keep() -> None:
             deposit.write(data, len(data))
-            sent[path] = deposit.end_file()
+            sent[path] = deposit.end_file(self.closer.tracker.index.stored)
 
         if not self.closer.tracker.tracks(path):
             return
@@ -147,15 +156,14 @@ class Recorder:
         taken, self._taken = self._taken, [operation := new_operation()]
         return await self.sandbox.ask({"do": "look", "operation": operation, "taken": taken, **how})
 
-    async def _make_ready(
-        self, on_wait: Callable[[Receipt], object] = bool, current: Receipt | None = None
-    ) -> None:
-        if self._sound and self.sandbox.is_connected:
+    async def _make_ready(self, on_wait: Callable[[Receipt], object] = bool) -> None:
+        if await self.sandbox.is_there() and self._sound:
             return
         self._sound = False
         # One that is only prepared belongs to a call that is still waiting for its locks.
-        in_flight = [
-            current if current and each.operation == current.operation else each
+        held = {each.operation: each for each in self._in_flight}
+        in_flight = self._in_flight = [
+            held.get(each.operation, each)
             for each in self.log.unfinished()
             if each.state == "dispatched"
         ]
@@ -189,7 +197,8 @@ class Recorder:
         exchange = self._exchange = self.sandbox.channel.send(request)
         if self._cancelled:
             exchange.cancel()
-        outcome = await self.sandbox.hear(exchange, None)
+        with self.closer.traffic.charged_to(receipt):
+            outcome = await self.sandbox.hear(exchange, None)
         with self.closer.deposit() as deposit:
             await self.closer.commit(receipt, outcome, deposit, {})
         self._taken.append(receipt.operation)

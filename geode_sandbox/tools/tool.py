@@ -108,7 +108,7 @@ class FileTool(Tool):
         return "mutate" if self.writes else "read"
 
     def claims(self) -> tuple[Claim, ...]:
-        return Claim("workspace", False), Claim("path", self.writes, "/")
+        return Claim("workspace", False), Claim("path", self.writes, narrows=True)
 
     def request(self, action: str, path: str, policy: Policy, **fields: Any) -> dict[str, Any]:
         # Without bash, a write to .git/config would be a way to make git run a command.

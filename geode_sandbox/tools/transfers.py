@@ -1,5 +1,6 @@
 """Bytes and trees that the operator moves in and out, under the file tools' rules."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +60,9 @@ class Upload(_Transfer):
         return (WHOLE_WORKSPACE,)
 
     def order(self, policy: Policy) -> Order:
-        request = self.request("put", self.path, policy)
+        into = self.path.endswith("/") and os.path.isfile(self.source)
+        path = self.path + os.path.basename(self.source) if into else self.path
+        request = self.request("put", path, policy)
         return Order(request, _TIMEOUT, items=list_tree(Path(self.source)))
 
 

@@ -11,6 +11,7 @@ from .writing import overwrite
 _MAX_FILE = 100 * 2**20
 _MAX_SHOWN_LINES = 40
 _MAX_SEARCHED_LINES = 50_000
+_LINE_END = re.compile(r"\r?\n")
 _WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
@@ -25,8 +26,12 @@ def edit(job: Job) -> wire.Fields:
     codec = (wide, "surrogatepass") if wide else ("utf-8", "surrogateescape")
     request = job.request
     text, count = replace(data.decode(*codec), request["old"], request["new"], request["all"])
-    data = text.encode(*codec)
-    overwrite(job.path, [data], len(data))
+    if (edited := text.encode(*codec)) == data:
+        raise Refusal(
+            "The edit would change nothing: the new text is the same as the old, or differs only "
+            "in its line endings. To convert those, use sed or write_file."
+        )
+    overwrite(job.path, [edited], len(edited))
     return {"count": count}
 
 
@@ -39,27 +44,44 @@ def replace(text: str, old: str, new: str, every: bool) -> tuple[str, int]:
     matches = list(re.finditer(pattern, text))
     if not matches:
         raise Refusal(f"The old text was not found, and nothing was changed.{_nearest(text, old)}")
-    overlapping = re.compile(pattern).search(text, matches[0].start() + 1 + old.startswith("\n"))
+    # The LF of a matched CRLF is not the start of a second match.
+    step = 2 if old.startswith("\n") and matches[0][0].startswith("\r") else 1
+    overlapping = re.compile(pattern).search(text, matches[0].start() + step)
     if not every and (len(matches) > 1 or overlapping):
         lines = ", ".join(str(text.count("\n", 0, match.start()) + 1) for match in matches[:10])
         raise Refusal(
             f"The old text was found {max(2, len(matches))} times (from line {lines}), and nothing "
             "was changed. Add nearby text to make it unique, or set all to replace every one."
         )
-    crlf = re.sub(r"(?<!\r)\n", "\r\n", new)
+    adapts = "\n" in new and "\r\n" in text
     pieces: list[str] = []
     end = 0
     for match in matches:
-        local = "\n" in new and "\r" not in old and _ends_lines_with_crlf(text, match.start())
-        pieces += text[end : match.start()], crlf if local else new
+        pieces += text[end : match.start()], _with_local_endings(new, match) if adapts else new
         end = match.end()
     return "".join(pieces) + text[end:], len(matches)
 
 
-def _ends_lines_with_crlf(text: str, position: int) -> bool:
+def _with_local_endings(new: str, match: re.Match[str]) -> str:
+    """Lines that are quoted only for context keep their own endings, even in a mixed file."""
+    old_lines, endings = _LINE_END.split(match[0]), _LINE_END.findall(match[0])
+    *lines, last = new.split("\n")
+    same = 0
+    while same < min(len(lines), len(endings)) and lines[same].rstrip("\r") == old_lines[same]:
+        same += 1
+    if (added := len(lines) - len(endings)) < 0:
+        del endings[same : same - added]
+    else:
+        local = endings[same] if same < len(endings) else _ending_at(match.string, match.end())
+        endings[same:same] = [local] * added
+    pairs = zip(lines, endings, strict=True)
+    return "".join(line + ("\n" if line.endswith("\r") else end) for line, end in pairs) + last
+
+
+def _ending_at(text: str, position: int) -> str:
     newline = text.find("\n", position)
     newline = text.rfind("\n") if newline < 0 else newline
-    return newline > 0 and text[newline - 1] == "\r"
+    return "\r\n" if newline > 0 and text[newline - 1] == "\r" else "\n"
 
 
 def _nearest(text: str, old: str) -> str:
@@ -84,4 +106,6 @@ def _nearest(text: str, old: str) -> str:
     best = max(sorted(starts), key=likeness)
     shown = lines[best : best + min(len(wanted), _MAX_SHOWN_LINES)]
     excerpt = "\n".join(line.rstrip("\r")[:500] for line in shown)
+    # As read_file shows the bytes that are not text.
+    excerpt = re.sub("[\ud800-\udfff]", "\ufffd", excerpt)
     return f" The nearest match starts at line {best + 1}:\n{excerpt}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from .. import wire
 from ..places import UNRECORDED
-from .job import Job, Refusal
+from .job import Job, Refusal, in_git
 
 # `**` stays out of these, which would crowd out the project's own files. Name one to search it.
 _BULKY = frozenset({".git", "node_modules", ".venv", "__pycache__"})
@@ -23,6 +23,8 @@ def glob(job: Job) -> wire.Fields:
         parts = [part for part in pattern.split("/") if part not in ("", ".")]
         paths = _match("/" if pattern.startswith("/") else job.path, parts)
         found.update(filter(os.path.isdir, paths) if pattern.endswith("/") else paths)
+    if job.request["outside_git"]:
+        found = {path for path in found if not in_git(os.path.realpath(path))}
     return {"paths": sorted(found)[: job.request["limit"]], "count": len(found)}
 
 

@@ -20,6 +20,15 @@ class Job(NamedTuple):
     send: Callable[[bytes], None]
 
 
+def in_git(path: str) -> bool:
+    return ".git" in path.lower().split("/")
+
+
+def check_outside_git(request: wire.Fields, path: str) -> None:
+    if request.get("outside_git") and in_git(path):
+        raise Refusal(f"{path} is in .git, which this policy keeps from the file tools.")
+
+
 def open_regular(path: str, flags: int) -> tuple[int, os.stat_result]:
     """Open a regular file. Reading or writing any other kind might never end."""
     if not flags & os.O_CREAT or os.path.exists(path):

@@ -5,6 +5,7 @@ import io
 import os
 
 from .. import wire
+from . import pictures
 from .job import Job, Refusal, open_regular
 
 _IMAGES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
@@ -22,7 +23,8 @@ def read(job: Job) -> wire.Fields:
                         f"{job.path} is an image of {status.st_size} bytes, and the limit is "
                         f"{job.request['max_image']}. Make a smaller copy and read that."
                     )
-                job.send(file.read(status.st_size))
+                pictures.check(job.path, image := file.read(status.st_size))
+                job.send(image)
                 return {"media_type": media_type}
         wide = start.startswith(_WIDE_MARKS)
         if b"\0" in start and not wide:

@@ -8,10 +8,16 @@ from collections.abc import Callable, Iterator
 from .. import linux, wire
 from ..places import WORKSPACE
 from . import editing, globbing, reading, trees, writing
-from .job import Job, Refusal
+from .job import Job, Refusal, check_outside_git
+
+
+def _resolve(job: Job) -> wire.Fields:
+    """A file with hard links has no one name, so it gets no narrower lock key."""
+    return {"path": ""} if os.path.isfile(job.path) and os.stat(job.path).st_nlink > 1 else {}
+
 
 OPERATIONS: dict[str, Callable[[Job], wire.Fields]] = {
-    "resolve": lambda job: {},
+    "resolve": _resolve,
     "read": reading.read,
     "write": writing.write,
     "edit": editing.edit,
@@ -43,8 +49,7 @@ class Worker:
             path = os.path.realpath(os.path.join(WORKSPACE, path))
             if request.get("locked") not in (None, path):
                 return {"status": "moved", "path": path}
-            if request.get("outside_git") and ".git" in path.lower().split("/"):
-                raise Refusal(f"{path} is in .git, which this policy keeps from the file tools.")
+            check_outside_git(request, path)
             fields = OPERATIONS[request["do"]](Job(request, path, body, self._send))
         except Refusal as refusal:
             return {"status": "failed", "output": str(refusal)}

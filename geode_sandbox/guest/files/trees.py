@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from .. import pack, scan, wire
 from .job import Job, Refusal, open_regular
-from .writing import outdate_bytecode
+from .writing import make_parents, outdate_bytecode
 
 _CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 _MAX_FAILURES = 1000
@@ -42,8 +42,7 @@ def get(job: Job) -> wire.Fields:
 
 def put(job: Job) -> wire.Fields:
     """Make each path as its record says. A failure is listed, and the other paths still go in."""
-    if not os.path.isdir(folder := os.path.dirname(job.path)):
-        os.makedirs(folder)
+    make_parents(job.path)
     unpacker, placer = pack.Unpacker(), _Placer(job.path)
     umask = os.umask(0)
     try:
@@ -69,7 +68,9 @@ class _Placer:
         if path in self.failures:
             return
         try:
-            if stat.S_ISREG(record.mode):
+            if path == self._top and stat.S_ISREG(record.mode) and os.path.isdir(path):
+                self.failures[path] = "it is a folder. End the path with / to put the file in it"
+            elif stat.S_ISREG(record.mode):
                 self._add_to_file(path, record, content)
             elif stat.S_ISDIR(record.mode):
                 self._make_folder(path, record)

@@ -7,22 +7,38 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from .. import wire
-from .job import Job, open_regular
+from .job import Job, Refusal, open_regular
 
 _GATHER_BYTES = 2**20
 
 
 def write(job: Job) -> wire.Fields:
+    if job.request["path"].rpartition("/")[2] in ("", ".", ".."):
+        raise Refusal(f"{job.request['path']} names a folder. Add the file's name.")
     # A small file is touched only once all of it is here, so a host that dies leaves it whole.
     first, size = [], 0
     for data in job.body:
         first.append(data)
         if (size := size + len(data)) > _GATHER_BYTES:
             break
-    if not os.path.isdir(folder := os.path.dirname(job.path)):
-        os.makedirs(folder)
-    overwrite(job.path, itertools.chain(first, job.body), job.request["size"])
+    if is_new := not os.path.lexists(job.path):
+        make_parents(job.path)
+    try:
+        overwrite(job.path, itertools.chain(first, job.body), job.request["size"])
+    except OSError:
+        if is_new:
+            with suppress(OSError):  # Part of a file would pass for the whole.
+                os.unlink(job.path)
+        raise
     return {}
+
+
+def make_parents(path: str) -> None:
+    if not os.path.isdir(folder := os.path.dirname(path)):
+        try:
+            os.makedirs(folder, exist_ok=True)
+        except FileExistsError as error:
+            raise Refusal(f"{error.filename} is not a folder. Choose another path.") from error
 
 
 def overwrite(path: str, pieces: Iterable[bytes], size: int) -> None:
@@ -30,7 +46,13 @@ def overwrite(path: str, pieces: Iterable[bytes], size: int) -> None:
     with open(descriptor, "wb") as file:
         if 0 < status.st_size < size:
             _reserve(descriptor, status.st_size, size)
-        file.writelines(pieces)
+        try:
+            file.writelines(pieces)
+            file.flush()
+        except OSError:
+            if not status.st_size:
+                os.ftruncate(descriptor, 0)
+            raise
         if status.st_size > size:
             file.truncate(size)
     outdate_bytecode(path, status)

@@ -1,0 +1,78 @@
+"""The proxy port on the container's loopback. Each connection goes to the host, unread."""
+
+import _socket
+import itertools
+import os
+import struct
+from contextlib import suppress
+
+from . import loop, wire
+from .link import Interrupted, Stream
+from .places import PROXY_PORT, SCRATCH
+
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class Gateway:
+    def __init__(self) -> None:
+        self._server = _socket.socket()
+        self._server.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, 1)
+        self._server.bind(("127.0.0.1", PROXY_PORT))
+        self._server.listen(1024)
+        self._server.setblocking(False)
+        self._numbers = itertools.count(1)
+        self._unclaimed: dict[int, _socket.socket] = {}
+        self._open = 0
+
+    async def listen(self, stream: Stream) -> None:
+        """Announce each new connection, which the host then claims with a request of its own."""
+        for name, text in stream.request["files"].items():
+            with open(f"{SCRATCH}/{name}", "w") as file:
+                file.write(text)
+        self._unclaimed.clear()  # Those that were announced to a host that has gone.
+        while True:
+            await stream.wait(lambda: self._open + len(self._unclaimed) < wire.MAX_CONNECTIONS)
+            await stream.wait(read=[self._server.fileno()])
+            try:
+                descriptor, _ = self._server._accept()  # type: ignore[attr-defined]
+            except OSError:
+                await loop.sleep(0.01)
+                continue
+            self._unclaimed[number := next(self._numbers)] = _socket.socket(fileno=descriptor)
+            await stream.write(wire.COUNT.pack(number))
+
+    async def carry(self, stream: Stream) -> None:
+        """The host's first END says that it has no more to send, and its second that it is done."""
+        client = self._unclaimed.pop(stream.request["connection"], None)
+        if client is None:
+            return
+        client.setblocking(False)
+        client.setsockopt(_socket.IPPROTO_TCP, _socket.TCP_NODELAY, 1)
+        self._open += 1
+        # The loop tells its waiters apart by descriptor, so the reader gets one of its own.
+        loop.start(_pass_up(stream, os.dup(client.fileno())))
+        try:
+            while data := await stream.read():
+                await stream.copy_to(client.fileno(), data)
+            client.shutdown(_socket.SHUT_WR)
+            await stream.read()
+        except (Interrupted, OSError):
+            # So that a download that was cut short does not look complete.
+            client.setsockopt(_socket.SOL_SOCKET, _socket.SO_LINGER, _RESET_ON_CLOSE)
+        finally:
+            stream.cancelled = True
+            client.close()
+            self._open -= 1
+
+
+async def _pass_up(stream: Stream, descriptor: int) -> None:
+    with suppress(Interrupted):
+        try:
+            while await stream.wait(read=[descriptor]):
+                if not (data := os.read(descriptor, wire.CONNECTION_WINDOW // 4)):
+                    break
+                await stream.write(data)
+            await stream.write(b".", wire.END)
+        except OSError:
+            stream.cancelled = True
+    os.close(descriptor)

@@ -1,0 +1,47 @@
+"""Which of the workspace's files a program opens, so that its result can be cached safely."""
+
+import os
+
+from . import linux, loop, scan
+from .places import WORKSPACE
+
+EVERYTHING = b"*"
+_IN_OPEN = 0x20
+
+
+class Reads:
+    def __init__(self) -> None:
+        self._folders: dict[int, str] = {}
+        self._opened: set[str] = set()
+        self._is_complete = True
+        self._events = -1
+        try:
+            self._events = linux.inotify_open()
+            folders = [WORKSPACE, *(p for p, _ in scan.walk(WORKSPACE) if os.path.isdir(p))]
+            for folder in folders:
+                mask = _IN_OPEN | linux.IN_DONT_FOLLOW
+                self._folders[linux.inotify_watch(self._events, folder, mask)] = folder
+        except OSError:
+            self._is_complete = False
+        else:
+            loop.start(self._keep_draining())
+
+    def finish(self) -> bytes:
+        """The paths, each ending in a NUL, or EVERYTHING where some may have been missed."""
+        if self._events >= 0:
+            self._drain()
+            os.close(self._events)
+            self._events = -1
+        paths = b"".join(os.fsencode(path) + b"\0" for path in self._opened)
+        return paths if self._is_complete else EVERYTHING
+
+    async def _keep_draining(self) -> None:
+        while self._events >= 0:
+            self._drain()
+            await loop.sleep(0.01)
+
+    def _drain(self) -> None:
+        for watch, mask, name in linux.inotify_events(self._events):
+            self._is_complete &= not mask & linux.IN_Q_OVERFLOW
+            if mask & _IN_OPEN and (folder := self._folders.get(watch)):
+                self._opened.add(f"{folder}/{name}" if name else folder)

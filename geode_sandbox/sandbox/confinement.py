@@ -1,0 +1,69 @@
+"""A policy's limits and network, as this engine can keep them. Every function blocks."""
+
+from typing import Any
+
+from docker.errors import APIError
+
+from geode_sandbox.config.policy import ContainerPolicy
+from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.sandbox.engine import Engine
+
+OPEN_NETWORK = "geode-sandbox-open"
+
+_NO_NEIGHBOURS = {"com.docker.network.bridge.enable_icc": "false"}
+_LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
+
+
+def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
+    """An engine drops a limit that it cannot keep with only a warning, so we ask first."""
+    facts = engine.facts
+    if missing := [name for key, name in _LIMITS.items() if not facts.get(key)]:
+        raise EngineError(
+            f"This engine cannot limit {' or '.join(missing)}, so a container could take the whole "
+            "machine. A rootless engine needs cgroup v2, with cpu, memory and pids delegated."
+        )
+    if policy.runtime and policy.runtime not in facts["Runtimes"]:
+        raise UsageError(
+            f"The engine has no runtime {policy.runtime!r}. Install it and register it with the "
+            f"engine, or set container.runtime to one of: {', '.join(facts['Runtimes'])}."
+        )
+    return {
+        "mem_limit": policy.memory,
+        "memswap_limit": policy.memory,
+        "nano_cpus": int(min(policy.cpus, engine.cpus) * 10**9),
+        "pids_limit": policy.pids,
+        "runtime": policy.runtime,
+        # A quota covers the container's own layer. The guest watches the volumes, in any case.
+        "storage_opt": {"size": str(policy.disk)} if has_quota(facts) else None,
+    }
+
+
+def has_quota(facts: dict[str, Any]) -> bool:
+    """overlay2 has one only on XFS mounted with `pquota`, which nothing short of trying shows."""
+    backing = dict(facts.get("DriverStatus") or ()).get("Backing Filesystem")
+    return facts["Driver"] in ("btrfs", "zfs") or (facts["Driver"], backing) == ("overlay2", "xfs")
+
+
+def open_network(engine: Engine) -> str:
+    """One bridge for all open containers, on which they cannot reach each other."""
+    if not _open_networks(engine):
+        try:
+            labels = {"geode-sandbox.network": "open"}
+            engine.api.create_network(
+                OPEN_NETWORK, "bridge", _NO_NEIGHBOURS, labels=labels, check_duplicate=True
+            )
+        except APIError:
+            if not _open_networks(engine):  # Otherwise another process was first.
+                raise
+    network = _open_networks(engine)[0]
+    if not _NO_NEIGHBOURS.items() <= (network["Options"] or {}).items():
+        raise EngineError(
+            f"The network {OPEN_NETWORK} lets its containers reach each other. "
+            f"Remove it with `docker network rm {OPEN_NETWORK}`, and it will be made anew."
+        )
+    return str(network["Id"])
+
+
+def _open_networks(engine: Engine) -> list[dict[str, Any]]:
+    found = engine.api.networks(names=[OPEN_NETWORK])
+    return sorted((each for each in found if each["Name"] == OPEN_NETWORK), key=lambda n: n["Id"])

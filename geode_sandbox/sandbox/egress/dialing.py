@@ -1,0 +1,158 @@
+"""Connecting to a permitted host: directly, at the address that was checked, or by a proxy."""
+
+import asyncio
+import base64
+import socket
+import ssl
+import urllib.request
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+from anyio.streams.tls import TLSStream
+
+from geode_sandbox.config.hosts import SUPERVISOR, Target
+from geode_sandbox.sandbox.egress.peers import BROKEN, Headers, Peer, Rewindable
+from geode_sandbox.sandbox.egress.permits import Permit, Refused, is_public
+
+_CONNECT_SECONDS = 10
+_MAX_ADDRESSES = 4
+_LOOPBACK = ["127.0.0.1", "::1"]
+
+
+class Unreachable(Exception):
+    """The host is allowed, and could not be reached."""
+
+
+class Line(NamedTuple):
+    stream: ByteStream
+    proxy_headers: Headers | None = None
+    """Set where the stream leads to a proxy, which must be sent each request's whole URL."""
+
+
+async def resolve(host: str) -> list[str]:
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+class Dialer:
+    def __init__(
+        self, certificates: str, upstream: Mapping[Target, str], unverified: Collection[Target]
+    ) -> None:
+        self._certificates, self._upstream, self._unverified = certificates, upstream, unverified
+        self._proxies = urllib.request.getproxies()
+
+    async def dial(self, target: Target, permit: Permit, *, plain_http: bool = False) -> Line:
+        proxy = self._proxy_for(target, "http" if plain_http else "https")
+        try:
+            if proxy is None:
+                return Line(await _connect(await _addresses(target, permit), target.port))
+            if not permit.is_exact:
+                # Behind a proxy, the host may be unable to resolve outside names at all.
+                with suppress(socket.gaierror):
+                    await _addresses(target, permit)
+            return await self._through(proxy, target, plain_http)
+        except BROKEN as error:
+            way = " through the host's proxy" if proxy else ""
+            raise Unreachable(f"it could not be reached{way}: {_reason(error)}") from error
+
+    async def secure(self, stream: ByteStream, target: Target) -> ByteStream:
+        context = self._trusting if target in self._unverified else self._verifying
+        name = "localhost" if target.host == SUPERVISOR else target.host
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return await TLSStream.wrap(
+                    stream, hostname=name, ssl_context=context, standard_compatible=False
+                )
+        except BaseException as error:
+            await stream.aclose()
+            if isinstance(error, BROKEN):
+                raise Unreachable(f"TLS with it failed: {_reason(error)}") from error
+            raise
+
+    @cached_property
+    def _verifying(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cadata=self._certificates or None)
+
+    @cached_property
+    def _trusting(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+    def _proxy_for(self, target: Target, scheme: str) -> str | None:
+        if target.host in (SUPERVISOR, "localhost", *_LOOPBACK):
+            return None
+        if target in self._upstream:
+            return self._upstream[target]
+        bypassed = urllib.request.proxy_bypass_environment(str(target), self._proxies)  # type: ignore[attr-defined]
+        return None if bypassed else self._proxies.get(scheme) or self._proxies.get("all")
+
+    async def _through(self, proxy: str, target: Target, plain_http: bool) -> Line:
+        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        if url.scheme not in ("http", "https") or not url.hostname:
+            raise OSError(f"only an http:// or https:// proxy can be used, not {url.scheme}://")
+        server = Target(url.hostname, url.port or (443 if url.scheme == "https" else 80))
+        login = f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
+        headers = [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login))]
+        headers = headers if url.username else []
+        stream = await _connect(await resolve(server.host), server.port)
+        if url.scheme == "https":
+            stream = await self.secure(stream, server)
+        if plain_http:
+            return Line(stream, headers)
+        try:
+            async with asyncio.timeout(3 * _CONNECT_SECONDS):
+                return Line(await _tunnel(stream, target, headers))
+        except BaseException:
+            await stream.aclose()
+            raise
+
+
+async def _addresses(target: Target, permit: Permit) -> list[str]:
+    addresses = _LOOPBACK if target.host == SUPERVISOR else await resolve(target.host)
+    if permit.is_exact:
+        return addresses
+    if not all(map(is_public, addresses)):
+        raise Refused(
+            "it is at a private address, which only an exact entry reaches. "
+            f"`--allow {target.entry}` would permit it"
+        )
+    return addresses
+
+
+async def _connect(addresses: list[str], port: int) -> ByteStream:
+    errors = []
+    for address in addresses[:_MAX_ADDRESSES]:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                return await anyio.connect_tcp(address, port)
+        except OSError as error:
+            errors.append(error)
+    raise errors[0] if errors else OSError("its name has no address")
+
+
+async def _tunnel(stream: ByteStream, target: Target, headers: Headers) -> ByteStream:
+    proxy, authority = Peer(h11.CLIENT, stream), str(target).encode()
+    headers = [(b"Host", authority), *headers]
+    await proxy.send(h11.Request(method="CONNECT", target=authority, headers=headers))
+    await proxy.send(h11.EndOfMessage())
+    answer = await proxy.receive()
+    if not isinstance(answer, h11.Response) or answer.status_code // 100 != 2:
+        raise OSError(f"it answered {getattr(answer, 'status_code', 'nothing')}")
+    return Rewindable(stream, proxy.unread)
+
+
+def _reason(error: BaseException) -> str:
+    while isinstance(error.__cause__, OSError):
+        error = error.__cause__
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return str(error.verify_message)
+    if isinstance(error, TimeoutError):
+        return "it did not answer in time"
+    return str(getattr(error, "strerror", None) or error or "the connection broke")

@@ -1,0 +1,71 @@
+"""The two ends that the proxy stands between: byte streams, and HTTP on top of them."""
+
+import anyio
+import h11
+from anyio.abc import ByteStream
+
+from geode_sandbox.guest.wire import CONNECTION_WINDOW
+
+Headers = list[tuple[bytes, bytes]]
+
+PIECE = CONNECTION_WINDOW // 4
+BROKEN = (
+    OSError,
+    h11.ProtocolError,
+    anyio.BrokenResourceError,
+    anyio.ClosedResourceError,
+    anyio.EndOfStream,
+)
+"""The ways in which either end can fail."""
+
+
+async def read(stream: ByteStream) -> bytes:
+    """The next bytes, or none at the end."""
+    try:
+        return await stream.receive(PIECE)
+    except anyio.EndOfStream:
+        return b""
+
+
+class Rewindable(ByteStream):
+    """A stream that first gives back some bytes that were already read from it."""
+
+    def __init__(self, stream: ByteStream, unread: bytes) -> None:
+        self._stream, self._unread = stream, unread
+
+    async def receive(self, max_bytes: int = PIECE) -> bytes:
+        data, self._unread = self._unread, b""
+        return data or await self._stream.receive(max_bytes)
+
+    async def send(self, item: bytes) -> None:
+        await self._stream.send(item)
+
+    async def send_eof(self) -> None:
+        await self._stream.send_eof()
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+class Peer:
+    def __init__(self, role: type[h11.CLIENT] | type[h11.SERVER], stream: ByteStream) -> None:
+        self.http, self.stream = h11.Connection(role, 64 * 1024), stream
+
+    @property
+    def unread(self) -> bytes:
+        return self.http.trailing_data[0]
+
+    async def receive(self) -> object:
+        while (event := self.http.next_event()) is h11.NEED_DATA:
+            self.http.receive_data(await read(self.stream))
+        return event
+
+    async def send(self, event: h11.Event) -> None:
+        if data := self.http.send(event):
+            await self.stream.send(data)
+
+    def begin_again(self) -> bool:
+        """False where the connection cannot carry another request."""
+        if reusable := self.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
+            self.http.start_next_cycle()
+        return reusable

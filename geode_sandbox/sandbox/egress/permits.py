@@ -1,0 +1,56 @@
+"""Which hosts a container may reach, and at which addresses."""
+
+import ipaddress
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple
+
+from geode_sandbox.config.hosts import HostRule, Target
+
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+# Public by its number, but on Azure it is the machine's own control endpoint.
+_AZURE_HOST = ipaddress.ip_address("168.63.129.16")
+
+
+class Refused(Exception):
+    """The policy does not allow this connection. The text says what would."""
+
+
+class Permit(NamedTuple):
+    rule: str
+    is_exact: bool
+    """The operator named this very host, so it may be at a private address."""
+
+
+class Permits:
+    def __init__(
+        self,
+        allowed: Iterable[tuple[HostRule, str]],
+        askable: Iterable[HostRule],
+        ask: Callable[[Target], Awaitable[bool]],
+        suggest: Callable[[Target], Awaitable[str]],
+    ) -> None:
+        """Each allowed rule comes with the entry that it came from, such as `pip`."""
+        self._allowed = sorted(allowed, key=lambda each: not each[0].is_exact)
+        self._askable, self._ask, self._suggest = list(askable), ask, suggest
+
+    async def permit(self, target: Target) -> Permit:
+        """It goes by the name alone: looking up a refused name would itself carry data out."""
+        for rule, entry in self._allowed:
+            if rule.matches(target):
+                return Permit(entry, rule.is_exact)
+        askable = [rule for rule in self._askable if rule.matches(target)]
+        if askable and await self._ask(target):
+            return Permit("a person approved it", any(rule.is_exact for rule in askable))
+        entry = await self._suggest(target)
+        raise Refused(f"it is not on the allowlist. `--allow {entry}` would permit it")
+
+
+def is_public(address: str) -> bool:
+    found = ipaddress.ip_address(address.partition("%")[0])
+    if isinstance(found, ipaddress.IPv6Address):
+        inner = found.ipv4_mapped or found.sixtofour
+        if inner or found in _NAT64:
+            found = inner or ipaddress.IPv4Address(found.packed[-4:])
+        elif found.is_site_local or found.is_reserved:
+            return False
+    return found.is_global and not found.is_multicast and found != _AZURE_HOST

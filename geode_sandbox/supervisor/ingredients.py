@@ -1,0 +1,78 @@
+"""What a new session starts from. Gathering it changes nothing, and finds most bad input."""
+
+import os
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.events import Notice, Observer, reporter
+from geode_sandbox.core.files import WORKSPACE, Item
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.images import Image, find_image
+from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
+from geode_sandbox.store.state import StateFolder
+from geode_sandbox.supervisor.provisioning import Furnishing
+
+
+class Ingredients(NamedTuple):
+    image: Image
+    repo: str | None
+    items: list[Item]
+    ignore: IgnoreRules
+
+    def furnishing(self, on_volume: bool = True) -> Furnishing:
+        tracked = {f"{WORKSPACE}/{path}" for path in outside_git(self.items)}
+        return Furnishing(self.ignore, tracked, self.items or None, on_volume=on_volume)
+
+    def identity(self, policy: Policy) -> dict[str, Any]:
+        """The fields of a session's record that come from its image."""
+        user = self.image.user if policy.container.user == "image" else policy.container.user
+        environment = {name: value for name, value in self.image.env.items() if name != "HOME"}
+        return {"image": self.image.id, "user": user or "root", "environment": environment}
+
+
+async def gather(
+    engine: Engine,
+    state: StateFolder,
+    image: str,
+    repo: Path | None,
+    policy: Policy,
+    emit: Observer,
+) -> Ingredients:
+    contents: tuple[str | None, list[Item], IgnoreRules] = None, [], IgnoreRules()
+    if repo is not None:
+        contents = await in_thread(partial(read_repo, repo, state, policy, emit))
+    return Ingredients(await engine.run(find_image, engine, image, reporter(emit)), *contents)
+
+
+async def locate(
+    repo: str | None, engine: Engine, state: StateFolder, clones: ExitStack, emit: Observer
+) -> tuple[Path | None, str | None]:
+    """The folder to copy, and any URL that it was cloned from. A clone ends with `clones`."""
+    if repo is None or os.path.exists(repo) or not re.search(r"://|@.*:", repo):
+        return None if repo is None else Path(repo).expanduser(), None
+    from geode_sandbox.sandbox.workspace.clone import cloned, public_url
+
+    clone = cloned(repo, state.subfolder("clones"), reporter(emit))
+    return await engine.run(clones.enter_context, clone), public_url(repo)
+
+
+def read_repo(
+    repo: Path, state: StateFolder, policy: Policy, emit: Observer
+) -> tuple[str, list[Item], IgnoreRules]:
+    from geode_sandbox.sandbox.workspace.source import read_source  # pygit2 is slow to import.
+
+    exclude, cache = policy.workspace.exclude, state.subfolder("cache")
+    source = read_source(repo, exclude=exclude, cache=cache, report=reporter(emit))
+    for text in source.notices:
+        emit(Notice(text))
+    return str(source.root), source.items, source.ignore
+
+
+def outside_git(items: Iterable[Item]) -> Iterable[str]:
+    return (item.path for item in items if "/.git/" not in f"/{item.path}/")

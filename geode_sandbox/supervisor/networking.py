@@ -1,0 +1,235 @@
+"""From a policy's hosts and secrets to the proxy that serves a session."""
+
+import asyncio
+import base64
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS, HostRule, Target, parse_rule
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.secrets import seal, secret_value, unseal
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.guest.places import PROXY_PORT, SCRATCH
+from geode_sandbox.models.providers import PROVIDERS
+from geode_sandbox.sandbox.channel import Channel
+from geode_sandbox.sandbox.egress.credentials import Credentials, Secret
+from geode_sandbox.sandbox.egress.permits import Permits
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.gateway import Gateway
+from geode_sandbox.sandbox.packages.access import PackageAccess
+from geode_sandbox.tools.approvals import Approvals, Question
+from geode_sandbox.tools.traffic import Traffic
+
+if TYPE_CHECKING:
+    from geode_sandbox.sandbox.egress.authority import Authority
+    from geode_sandbox.sandbox.egress.proxy import Proxy
+
+_PROXY = f"http://127.0.0.1:{PROXY_PORT}"
+_LOCAL = "localhost,127.0.0.1,::1,0.0.0.0,sandbox"
+_BUNDLE = "certificates.pem"
+_BUNDLE_VARIABLES = (
+    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "PIP_CERT"),
+    *("NODE_EXTRA_CA_CERTS", "CARGO_HTTP_CAINFO"),
+)
+_MAX_NOTICES = 20
+
+
+def sealed_secrets(policy: Policy, earlier: dict[str, str]) -> dict[str, str]:
+    """A session keeps its secrets, encrypted, so that it can still redact them after a resume."""
+    sealed = dict(earlier)
+    for name in policy.secrets:
+        try:
+            sealed[name] = base64.b64encode(seal(secret_value(name).encode())).decode()
+        except UsageError:
+            if name not in earlier:
+                raise
+    return sealed
+
+
+def opened_secrets(policy: Policy, sealed: dict[str, str]) -> list[Secret]:
+    return [
+        Secret(
+            name,
+            f"geode-placeholder-{hashlib.sha256(name.encode()).hexdigest()[:16]}",
+            [parse_rule(host) for host in bound.hosts],
+            unseal(base64.b64decode(sealed[name]), f"The session's secret {name}").decode(),
+        )
+        for name, bound in policy.secrets.items()
+    ]
+
+
+def redactor_for(secrets: Iterable[Secret], packages: Iterable[PackageAccess] = ()) -> Redactor:
+    keys = (os.environ.get(each.key_variable, "").strip() for each in PROVIDERS.values())
+    logins = (value for access in packages for value in access.secret_values)
+    return Redactor([*keys, *logins, *(secret.value for secret in secrets)])
+
+
+async def find_packages(
+    engine: Engine, clients: Iterable[str], image_is_ours: bool, required: Iterable[str] = ()
+) -> dict[str, PackageAccess]:
+    """A client that the host lacks is left out, unless it is required."""
+
+    async def find(client: str) -> None:
+        from geode_sandbox.sandbox.packages.finding import package_access
+
+        with suppress(*() if client in required else (GeodeError,)):
+            found[client] = await engine.run(
+                package_access, client, image_is_ours=image_is_ours, engine=engine
+            )
+
+    found: dict[str, PackageAccess] = {}
+    await asyncio.gather(*(find(each) for each in PACKAGE_CLIENTS if each in clients))
+    return dict(sorted(found.items()))
+
+
+def describe(policy: Policy) -> str:
+    """For the system prompt."""
+    network = policy.network
+    if network.mode == "open":
+        return "The network is open."
+    if not network.allow and not network.ask:
+        return "There is no network, so nothing can be installed or downloaded."
+    hosts = (
+        f"{each}'s package hosts" if each in PACKAGE_CLIENTS else each for each in network.allow
+    )
+    secrets = "".join(
+        f" ${name} holds a placeholder that works as the real secret in HTTP headers sent to "
+        f"{', '.join(bound.hosts)}."
+        for name, bound in policy.secrets.items()
+    )
+    asked = " The user may be asked about other hosts." if network.ask else ""
+    reach = ", ".join(hosts) or "nothing"
+    return f"An HTTP proxy, already set, is the only way out. It allows: {reach}.{asked}{secrets}"
+
+
+class Network:
+    def __init__(
+        self,
+        policy: Policy,
+        secrets: list[Secret],
+        packages: dict[str, PackageAccess],
+        engine: Engine,
+        traffic: Traffic,
+        approvals: Approvals,
+        emit: Observer,
+    ) -> None:
+        self._policy, self._secrets, self._packages = policy.network, secrets, packages
+        self._engine, self._traffic, self._approvals, self._emit = engine, traffic, approvals, emit
+        logins = {t: a for each in packages.values() for t, a in each.authorization.items()}
+        self._credentials = Credentials(secrets, logins)
+        self._answers: dict[Target, asyncio.Future[bool]] = {}
+        self._other_packages: asyncio.Future[dict[str, PackageAccess]] | None = None
+        self._refused: set[Target] = set()
+
+    def environment(self) -> dict[str, str]:
+        """They go through the channel, so no image and no `docker inspect` has them."""
+        if self._policy.mode == "open":
+            return {}
+        variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": _LOCAL}
+        variables |= {name.upper(): value for name, value in variables.items()}
+        if self._can_reach_any:
+            variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{SCRATCH}/{_BUNDLE}")
+            variables["APT_CONFIG"] = f"{SCRATCH}/apt.conf"
+        for access in self._packages.values():
+            variables |= access.environment
+        return variables | {secret.name: secret.placeholder for secret in self._secrets}
+
+    def gateway(self) -> Gateway | None:
+        if self._policy.mode == "open":
+            return None
+        files = {n: text for each in self._packages.values() for n, text in each.files.items()}
+        if self._can_reach_any:
+            own = self._authority.certificate if self._authority else ""
+            files[_BUNDLE] = self._certificates + own
+            trust = f'Acquire::https::CaInfo "{SCRATCH}/{_BUNDLE}";\n'
+            files["apt.conf"] = files.get("apt.conf", "") + trust
+        return Gateway(files, self._carry)
+
+    @property
+    def _can_reach_any(self) -> bool:
+        return bool(self._policy.allow or self._policy.ask)
+
+    async def _carry(self, channel: Channel, number: int) -> None:
+        from geode_sandbox.sandbox.egress.tunnel import carry  # Most sessions never connect.
+
+        await carry(channel, number, self._proxy)
+
+    @cached_property
+    def _proxy(self) -> "Proxy":
+        from geode_sandbox.sandbox.egress.dialing import Dialer
+        from geode_sandbox.sandbox.egress.proxy import Proxy
+
+        packages = self._packages.values()
+        named = (entry for entry in self._policy.allow if entry not in PACKAGE_CLIENTS)
+        allowed = [(parse_rule(entry), entry) for entry in named]
+        allowed += [
+            (HostRule(*t), name) for name, each in self._packages.items() for t in each.hosts
+        ]
+        askable = map(parse_rule, self._policy.ask)
+        upstream = {target: url for each in packages for target, url in each.upstream.items()}
+        unverified = [target for each in packages for target in each.unverified]
+        return Proxy(
+            Permits(allowed, askable, self._ask, self._suggest),
+            Dialer(self._certificates if self._can_reach_any else "", upstream, unverified),
+            self._credentials,
+            self._authority,
+            redactor_for(self._secrets, packages),
+            self._record,
+        )
+
+    @cached_property
+    def _certificates(self) -> str:
+        from geode_sandbox.sandbox.egress.certificates import host_certificates
+
+        packages = self._packages.values()
+        return host_certificates(path for each in packages for path in each.certificate_files)
+
+    @cached_property
+    def _authority(self) -> "Authority | None":
+        if not (hosts := self._credentials.hosts):
+            return None
+        from geode_sandbox.sandbox.egress.authority import Authority
+
+        return Authority(hosts)
+
+    def _record(self, facts: dict[str, Any]) -> None:
+        target = Target(facts["host"], facts["port"])
+        self._traffic.add(facts)
+        if (
+            not facts["allowed"]
+            and target not in self._refused
+            and len(self._refused) < _MAX_NOTICES
+        ):
+            self._refused.add(target)
+            self._emit(Notice(f"The container was refused {target}: {facts['reason']}."))
+
+    async def _ask(self, target: Target) -> bool:
+        """Once for each host in a session, since a client opens many connections and retries."""
+
+        async def ask() -> bool:
+            question = Question(f"network {target}", target._asdict(), "network.ask covers it")
+            return await self._approvals.refusal(question) is None
+
+        if target not in self._answers:
+            if sum(not each.done() or not each.result() for each in self._answers.values()) >= 10:
+                return False
+            self._answers[target] = asyncio.ensure_future(ask())
+        return await asyncio.shield(self._answers[target])
+
+    async def _suggest(self, target: Target) -> str:
+        if self._other_packages is None:
+            others = set(PACKAGE_CLIENTS) - set(self._policy.allow)
+            self._other_packages = asyncio.ensure_future(find_packages(self._engine, others, False))
+        packages = await asyncio.shield(self._other_packages)
+        return next((name for name, each in packages.items() if target in each.hosts), target.entry)
+
+    def close(self) -> None:
+        for future in (*self._answers.values(), self._other_packages):
+            if future:
+                future.cancel()

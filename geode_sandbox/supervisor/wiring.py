@@ -1,0 +1,97 @@
+"""The one place where a session's parts are joined."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.events import Event, Notice, Observer
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.store.journal import Journal
+from geode_sandbox.supervisor import networking
+from geode_sandbox.supervisor.agent import Agent, ModelLoader
+from geode_sandbox.supervisor.networking import Network
+from geode_sandbox.supervisor.opening import Opener
+from geode_sandbox.supervisor.options import Options
+from geode_sandbox.supervisor.records import Records
+from geode_sandbox.tools.approvals import Approvals, Approver
+from geode_sandbox.tools.closer import Closer
+from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.gates import Context
+from geode_sandbox.tools.plan import AGENT_TOOLS, Plan
+from geode_sandbox.tools.recorder import Recorder
+from geode_sandbox.tools.tracker import Tracker
+from geode_sandbox.tools.traffic import Traffic
+
+
+class Watchers(NamedTuple):
+    approver: Approver | None = None
+    observer: Observer | None = None
+
+    def emit(self, event: Event) -> None:
+        if self.observer:
+            self.observer(event)
+
+
+class Wiring(NamedTuple):
+    records: Records
+    policy: Policy
+    options: Options
+    watchers: Watchers
+    redactor: Redactor
+    plan: Plan
+    recorder: Recorder
+    executor: Executor
+    agent: Agent
+
+
+@dataclass
+class HostParts:
+    """All that a session has before it has a container."""
+
+    records: Records
+    policy: Policy
+    options: Options
+    watchers: Watchers
+    redactor: Redactor
+    journal: Journal
+    approvals: Approvals
+    traffic: Traffic
+    network: Network
+    opener: Opener
+
+    def wire(self, loader: ModelLoader, sandbox: Sandbox, tracker: Tracker) -> Wiring:
+        records, policy, options, watchers = self.records, self.policy, self.options, self.watchers
+        log, redactor, journal = records.log, self.redactor, self.journal
+        room = policy.workspace.max_stored - log.blobs.charged_to(records.record.key)
+        recorder = Recorder(sandbox, Closer(log, tracker, redactor, room, self.traffic))
+        context = Context(policy, self.approvals, log.unsettled)
+        executor = Executor(context, recorder, journal, redactor, watchers.observer)
+        plan = AGENT_TOOLS.bound_to(policy)
+        agent = Agent(records, options, loader, plan, executor, journal, redactor, watchers.emit)
+        journal.note("session_opened", container=records.record.container)
+        return Wiring(records, policy, options, watchers, redactor, plan, recorder, executor, agent)
+
+
+async def prepare(records: Records, watchers: Watchers) -> HostParts:
+    record, emit = records.record, watchers.emit
+    policy, options = Policy.model_validate(record.policy), Options(**record.options)
+    engine = await in_thread(connect)
+    clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
+    # A session must open again, for `undo` or `gc`, even where the host has lost a client.
+    required = () if record.epoch or options.is_setup else clients
+    packages = await networking.find_packages(engine, clients, options.image == BASE.name, required)
+    secrets = networking.opened_secrets(policy, record.secrets)
+    redactor = networking.redactor_for(secrets, packages.values())
+    journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
+    approvals = Approvals(watchers.approver, journal)
+    traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
+    network = Network(policy, secrets, packages, engine, traffic, approvals, emit)
+    opener = Opener(records, policy, engine, network, emit)
+    return HostParts(
+        records, policy, options, watchers, redactor, journal, approvals, traffic, network, opener
+    )
