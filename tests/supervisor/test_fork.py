@@ -100,7 +100,8 @@ async def test_a_fork_says_what_it_could_not_restore(home, tmp_path):
             assert Notice("Not restored, as its content was not stored: a") in events
 
 
-async def test_a_sparse_terabyte_is_not_copied(session):
-    await bash(session, "truncate -s 1T /tmp/huge")
-    with pytest.raises(UsageError, match=r"/tmp/huge .* 1024 GiB.* Remove"):
-        await session.fork().__aenter__()
+async def test_a_sparse_terabyte_is_not_copied(home, tmp_path):
+    async with Session.open(policy=policy(tmp_path, disk="2t")) as session:
+        await bash(session, "truncate -s 1T /tmp/huge")
+        with pytest.raises(UsageError, match=r"/tmp/huge .* 1024 GiB.* Remove"):
+            await session.fork().__aenter__()

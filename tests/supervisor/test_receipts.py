@@ -75,6 +75,15 @@ async def test_what_did_not_change_is_not_named(home, tmp_path, user):
         assert [paths(each) for each in session.receipts if each.tool != "bash"] == []
 
 
+async def test_a_restart_names_nothing_in_an_images_second_container(home, tmp_path):
+    image = images.derived(images.busybox(), "RUN mkdir /data && touch /data/f", "VOLUME /data")
+    for _ in range(2):
+        async with Session.open(None, image, policy(tmp_path, user="root"), keep=True) as session:
+            pass
+    async with Session.resume(session.id) as session:
+        assert session.receipts == []
+
+
 async def test_a_rewrite_just_before_the_container_dies_is_named(session):
     await bash(session, "echo 1 | tee a /tmp/a /tmp/b")
     (container,) = containers_of(session.id)

@@ -51,13 +51,14 @@ async def test_a_file_over_100_mib_gets_only_a_hash(home, session):
     assert "Not restored, as its content was not stored: large" in result.notes
 
 
-async def test_a_sparse_terabyte_is_named_and_not_read(session):
-    huge, small = (await bash(session, "truncate -s 1T huge; echo 1 > small")).receipt.changes
-    assert (huge.after.size, huge.after.digest, small.after.stored) == (2**40, "", True)
-    assert await changed(session, "mkdir d") == {"d": "created"}
-    assert await changed(session, "echo 1 >> huge") == {"huge": "modified"}
-    assert (await session.undo(0)).status == "ok"
-    assert (await bash(session, "ls")).output == ""
+async def test_a_sparse_terabyte_is_named_and_not_read(home, tmp_path):
+    async with Session.open(policy=policy(tmp_path, disk="2t")) as session:
+        huge, small = (await bash(session, "truncate -s 1T huge; echo 1 > small")).receipt.changes
+        assert (huge.after.size, huge.after.digest, small.after.stored) == (2**40, "", True)
+        assert await changed(session, "mkdir d") == {"d": "created"}
+        assert await changed(session, "echo 1 >> huge") == {"huge": "modified"}
+        assert (await session.undo(0)).status == "ok"
+        assert (await bash(session, "ls")).output == ""
 
 
 async def test_past_max_stored_a_file_gets_only_a_hash_also_after_a_resume(home, tmp_path):
