@@ -1,5 +1,6 @@
 """Keeping known secret values out of results and records."""
 
+import mmap
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -44,8 +45,8 @@ class Redactor:
             return {self.data(key): self.data(each) for key, each in value.items()}
         return [self.data(each) for each in value] if isinstance(value, list | tuple) else value
 
-    def finds(self, data: bytes) -> bool:
-        return any(value in data for value in self._encoded)
+    def finds(self, data: bytes | mmap.mmap) -> bool:
+        return any(data.find(value) >= 0 for value in self._encoded)
 
     def masked(self, data: bytes) -> bytes:
         """The length stays the same, so that whatever frames the bytes stays valid."""

@@ -1,12 +1,14 @@
 """File content, by its SHA-256, shared between sessions.
 
-Small blobs are rows, so that they commit in one write with their receipt. Large ones are files. A
-session holds what it has deposited, and a blob that nobody holds can be removed. Adding and
-removing both happen inside a write transaction, so they cannot race.
+Small blobs are rows, so that they commit in one write with their receipt. Large ones are files.
+One that holds a known secret is a row, and is encrypted. A session holds what it has deposited, and
+a blob that nobody holds can be removed. Adding and removing both happen inside a write transaction,
+so they cannot race.
 """
 
 import hashlib
 import io
+import mmap
 import os
 import re
 import sqlite3
@@ -16,7 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from geode_sandbox.config.secrets import seal, unseal
 from geode_sandbox.core.files import MAX_STORED_FILE
+from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.database import damaged, explained
 from geode_sandbox.store.state import StateFolder
 
@@ -39,10 +43,14 @@ class Blobs:
 
     def source(self, digest: str) -> bytes | str:
         """A small blob's content, or the path of a large one."""
-        rows = self.database.query("SELECT data FROM blobs WHERE digest = ?", bytes.fromhex(digest))
+        rows = self.database.query(
+            "SELECT sealed, data FROM blobs WHERE digest = ?", bytes.fromhex(digest)
+        )
         if not rows and not (self.folder / digest).exists():
             raise damaged(self.database.path, f"the content {digest[:12]} is missing")
-        return bytes(rows[0][0]) if rows else str(self.folder / digest)
+        if not rows:
+            return str(self.folder / digest)
+        return unseal(rows[0][1], "A stored file") if rows[0][0] else bytes(rows[0][1])
 
     def open(self, digest: str) -> IO[bytes]:
         source = self.source(digest)
@@ -96,12 +104,12 @@ class Blobs:
 class Deposit:
     """Content on its way into the store, one file after another."""
 
-    def __init__(self, blobs: Blobs, session: int, room: int | None) -> None:
+    def __init__(self, blobs: Blobs, session: int, room: int | None, redactor: Redactor) -> None:
         """Files past `room` get only a hash. None is for the base, which has its own limit."""
         self.charged = 0
         self._room = room
-        self._blobs, self._session = blobs, session
-        self._rows: dict[bytes, bytes] = {}
+        self._blobs, self._session, self._redactor = blobs, session, redactor
+        self._rows: dict[bytes, tuple[bytes, bool, bytes]] = {}
         self._files: dict[bytes, Path] = {}
         self._waiting = 0
         self._hash = hashlib.sha256()
@@ -142,16 +150,25 @@ class Deposit:
         is_new = digest.hex() not in held
         kept = Kept(self._size, digest.hex(), self._storing or not is_new)
         if is_new and self._storing and digest not in self._files and digest not in self._rows:
-            if self._file:
-                self._file.close()
-                self._files[digest], self._file = Path(self._file.name), None
-            else:
-                self._rows[digest] = b"".join(self._pieces)
+            self._keep(digest)
             self._waiting += self._size
             if self._room is not None:
                 self._room -= self._size
         self._start_file()
         return kept
+
+    def _keep(self, digest: bytes) -> None:
+        if self._file is None:
+            data = b"".join(self._pieces)
+            is_secret = self._redactor.finds(data)
+            self._rows[digest] = digest, is_secret, seal(data) if is_secret else data
+            return
+        with mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            if self._redactor.finds(content):
+                self._rows[digest] = digest, True, seal(content[:])
+                return
+        self._file.close()
+        self._files[digest], self._file = Path(self._file.name), None
 
     def commit(self) -> None:
         """Store what is waiting now, in a transaction of its own."""
@@ -175,7 +192,7 @@ class Deposit:
                 path.rename(target)
         if self._files:
             _sync(self._blobs.folder)
-        connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?)", self._rows.items())
+        connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", self._rows.values())
         charged = 0 if self._room is None else self._waiting
         held = b"".join([*self._rows, *self._files])
         self.charged += charged

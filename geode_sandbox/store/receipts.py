@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import Change
 from geode_sandbox.core.receipts import Receipt, State, canonical_json
+from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.blobs import Blobs, Deposit
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.sessions import SessionRecord
@@ -33,6 +34,8 @@ class Link(NamedTuple):
 class ReceiptLog:
     def __init__(self, state: StateFolder, session: SessionRecord) -> None:
         self._state, self._database, self._session = state, state.receipts, session
+        self.redactor = Redactor()
+        """Knows the values that must not be stored in the clear."""
         self._rows: dict[str, int] = {}
         last = self._database.query(
             "SELECT number, hash FROM receipts WHERE session = ? AND number IS NOT NULL "
@@ -59,7 +62,7 @@ class ReceiptLog:
         return {receipt.number: receipt for receipt in (self._decoded(*row) for row in rows)}
 
     def deposit(self, room: int | None) -> Deposit:
-        return Deposit(self.blobs, self._session.key, room)
+        return Deposit(self.blobs, self._session.key, room, self.redactor)
 
     def is_open(self, receipt: Receipt) -> bool:
         return receipt.operation in self._rows

@@ -22,7 +22,7 @@ _RECEIPTS = [
         hash TEXT, signature TEXT, body TEXT NOT NULL
     );
     CREATE UNIQUE INDEX receipts_in_order ON receipts (session, number);
-    CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
+    CREATE TABLE blobs (digest BLOB NOT NULL UNIQUE, sealed INTEGER NOT NULL, data BLOB NOT NULL);
     CREATE TABLE holds (session INTEGER NOT NULL, charged INTEGER NOT NULL, digests BLOB NOT NULL);
     CREATE INDEX holds_by_session ON holds (session);
     CREATE TABLE surveys (key TEXT PRIMARY KEY, scope TEXT NOT NULL, listing BLOB NOT NULL)

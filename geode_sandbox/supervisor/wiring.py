@@ -86,7 +86,7 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     required = () if record.epoch or options.is_setup else clients
     packages = await networking.find_packages(engine, clients, options.image == BASE.name, required)
     secrets = networking.opened_secrets(policy, record.secrets)
-    redactor = networking.redactor_for(secrets, packages.values())
+    redactor = records.log.redactor = networking.redactor_for(secrets, packages.values())
     journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
     approvals = Approvals(watchers.approver, journal)
     traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")

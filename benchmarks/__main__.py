@@ -1,0 +1,51 @@
+"""Runs the chosen groups in a state folder of their own, and prints one table."""
+
+import argparse
+import asyncio
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import calls, egress, files, scale, sessions
+from geode_sandbox.config.folders import state_folder
+from geode_sandbox.sandbox.engine import connect
+
+GROUPS = {
+    "calls": calls.measure,
+    "files": files.measure,
+    "sessions": sessions.measure,
+    "scale": scale.measure,
+    "egress": egress.measure,
+}
+
+
+async def main(groups: list[str], scratch: Path) -> None:
+    facts, console = connect().facts, Console(width=120, highlight=False)
+    table = Table("operation", "ours", "compared with", "result", "target", "", box=None)
+    for name in groups:
+        with console.status(f"Measuring {name}"):
+            async for row in GROUPS[name](scratch):
+                verdict = {True: "[green]met", False: "[red]MISSED", None: ""}[row.met]
+                table.add_row(*row[:5], verdict)
+    console.print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
+        f"Docker {facts['ServerVersion']} on {facts['Driver']}. Times are medians.\n"
+    )
+    console.print(table)
+
+
+parser = argparse.ArgumentParser("scripts/benchmark")
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of: {', '.join(GROUPS)}")
+chosen = parser.parse_args().groups or list(GROUPS)
+if unknown := set(chosen) - set(GROUPS):
+    parser.error(f"there is no group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}")
+
+# Beside the real state folder, so on its disk: the temporary folder may be in memory.
+state_folder().parent.mkdir(parents=True, exist_ok=True)
+with tempfile.TemporaryDirectory(prefix="geode-benchmark-", dir=state_folder().parent) as folder:
+    os.environ["GEODE_SANDBOX_HOME"] = folder
+    asyncio.run(main(chosen, Path(folder)))
