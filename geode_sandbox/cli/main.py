@@ -9,6 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 from geode_sandbox.cli import audit, changes, policies, recovery, running, secrets, sessions, trust
+from geode_sandbox.cli.doctor import doctor
+from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.core.errors import GeodeError
 
@@ -55,6 +57,8 @@ app.add_typer(audit.app, name="audit")
 app.add_typer(policies.app, name="policy")
 app.add_typer(secrets.app, name="secret")
 app.command()(trust.trust)
+app.add_typer(images, name="images")
+app.command()(doctor)
 
 
 def _show_version(wanted: bool) -> None:
