@@ -15,10 +15,12 @@ from typing import NoReturn
 
 from . import linux, loop
 from .account import Account
+from .link import Interrupted
 
 _RLIMIT_LOCKS = 10
 _TAG_LINE = b"Max file locks"
 _GRACE_SECONDS = 1
+_LOOK_SECONDS = 1
 _EXITING = 0x4
 _KILLED = 0x400 | _EXITING
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
@@ -183,6 +185,26 @@ class Processes:
             body()
         finally:
             os._exit(126)
+
+
+class LimitWatch:
+    """Ends a command that keeps forking at the limit. bash would retry, and then wait for ever."""
+
+    def __init__(self, processes: Processes) -> None:
+        self.next_look = time.monotonic() + _LOOK_SECONDS
+        self._processes = processes
+        self._hits = 0
+
+    @property
+    def has_tripped(self) -> bool:
+        return self._hits >= 2  # One hit may be a burst that passes.
+
+    def check(self) -> None:
+        if (now := time.monotonic()) >= self.next_look:
+            self.next_look = now + _LOOK_SECONDS
+            self._hits += self._processes.hit_the_limit()
+            if self.has_tripped:
+                raise Interrupted("failed")
 
 
 def _keep_only(descriptors: dict[int, int]) -> None:

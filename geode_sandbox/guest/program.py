@@ -1,6 +1,7 @@
 """A program in a fresh process, with the starting folder and environment and no shell."""
 
 import fcntl
+import math
 import os
 import termios
 from contextlib import suppress
@@ -12,7 +13,7 @@ from .files.job import Refusal, check_outside_git
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes, Sink
 from .places import PROGRAMS, WORKSPACE
-from .processes import Processes
+from .processes import LimitWatch, Processes
 
 
 async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
@@ -36,16 +37,22 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
         loop.start(_feed(stream, descriptor))
     pipes = Pipes(sinks)
     outcome: wire.Fields = {}
+    limit = LimitWatch(processes)
+    if request.get("terminal"):
+        limit.next_look = math.inf  # The person at it can press Ctrl-C.
     try:
         while child.code is None:
-            ready = await stream.wait(lambda: child.code is not None, read=list(pipes.open))
+            limit.check()
+            ready = await stream.wait(
+                lambda: child.code is not None, read=list(pipes.open), deadline=limit.next_look
+            )
             await pipes.pump(ready)
         outcome["exit_code"] = child.code
     except Interrupted as interruption:
         if request.get("script"):
             child.kill()  # As with the session's shell: no more of the script may run.
         await processes.end(tag)
-        outcome["status"] = interruption.status
+        outcome |= {"status": interruption.status, "out_of_processes": limit.has_tripped}
     background = await pipes.finish(stream)
     stream.on_resize = None
     stream.cancelled = True  # Ends `_feed`.

@@ -17,7 +17,7 @@ from .account import without_preload
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes
 from .places import PROGRAMS, SCRATCH, WORKSPACE
-from .processes import Processes
+from .processes import LimitWatch, Processes
 
 _COMMAND = f"{SCRATCH}/bash"
 _OUTPUT = f"{SCRATCH}/output"
@@ -28,6 +28,7 @@ _STALL_SECONDS = 0.05
 
 # In POSIX mode `unset`, `set`, `trap` and `exec` win over functions of the same name. The command
 # is sourced outside any function, where `declare` would make its variables local.
+# A shell whose hard limit was lowered could not tag the next call, so it exits and is replaced.
 _DRIVER = rf"""
 __geode_save() {{
   POSIXLY_CORRECT=1; \unset -f builtin; \set +eux +o posix
@@ -44,7 +45,7 @@ readonly __g='{{
   \exec &>/dev/null; \builtin echo "$__t" >&9 || \exit "$__t"
   \trap - {{1..31}} {{34..64}}
   for __t in /proc/self/fd/*; do __t=${{__t##*/}}; [[ $__t == ? ]] || \exec {{__t}}>&-; done
-  __geode_save
+  __geode_save; \builtin ulimit -Sx 999999999999 || \exit
 }}'
 shopt -s expand_aliases
 """
@@ -84,11 +85,14 @@ class _Bash:
             for descriptor in (lines, codes, null):
                 os.close(descriptor)
         os.set_blocking(self.codes, False)
+        self._missed_a_line = False
         self.send(f". {_STARTUP}\n")
 
     def send(self, text: str) -> None:
-        with suppress(BrokenPipeError):  # It has just died, which the caller will see.
+        try:
             os.write(self.lines, text.encode())
+        except BrokenPipeError:
+            self._missed_a_line = True
 
     def exit_code(self) -> int | None:
         with suppress(BlockingIOError, ValueError):
@@ -99,8 +103,10 @@ class _Bash:
         return self.lines >= 0 and not self._unread()
 
     def died_before_the_command(self) -> bool:
-        """More is unread than the empty line that follows it."""
-        return self.child.code is not None and self.lines >= 0 and self._unread() > 1
+        if self.child.code is None:
+            return False
+        # One unread byte is only the empty line that follows the command.
+        return self._missed_a_line or (self.lines >= 0 and self._unread() > 1)
 
     def _unread(self) -> int:
         return int.from_bytes(fcntl.ioctl(self.lines, termios.FIONREAD, bytes(4)), sys.byteorder)
@@ -134,21 +140,22 @@ class Shell:
         # bash reads the empty line only when it has finished with the first.
         self._bash.send(f'__t={tag};\\builtin eval "$__g"\n\n')
         outcome: wire.Fields = {"new_shell": renewed}
+        limit = LimitWatch(self._processes)
         try:
-            outcome["exit_code"] = await self._follow(stream, pipes, fifo)
+            outcome["exit_code"] = await self._follow(stream, pipes, fifo, limit)
         except Interrupted as interruption:
             # The shell goes first, or it would run the rest of the command.
             self._bash.child.kill()
             await self._processes.end(tag)
             await _ended(self._bash)
-            outcome["status"] = interruption.status
+            outcome |= {"status": interruption.status, "out_of_processes": limit.has_tripped}
         if background := await pipes.finish(stream):
             self._make_fifo()
         if not renewed and "status" not in outcome and self._bash.died_before_the_command():
             return await self.run(stream, tag)
         return {**outcome, "output": capture.text(), "background": background}
 
-    async def _follow(self, stream: Stream, pipes: Pipes, fifo: int) -> int:
+    async def _follow(self, stream: Stream, pipes: Pipes, fifo: int, limit: LimitWatch) -> int:
         bash = self._bash
         sources = [bash.codes]
         wide = False
@@ -164,6 +171,7 @@ class Shell:
                 return code
             if bash.child.code is not None:
                 return bash.child.code
+            limit.check()
             if stalled:
                 # It skipped our epilogue, as under `set -n`. It exits with the command's code.
                 bash.hang_up()
