@@ -46,6 +46,8 @@ class Ticket:
     def path_is_contended(self) -> bool:
         """Whether knowing its exact path could let it, or another, start sooner."""
         paths = tuple(claim for claim in self.claims if claim.narrows)
+        if paths and not self.is_granted:
+            return True  # Others may join while it waits.
         return any(other is not self and other.conflicts(paths) for other in self._table.queue)
 
     def conflicts(self, claims: tuple[Claim, ...]) -> bool:
