@@ -1,0 +1,78 @@
+import pytest
+
+from tests.tools.calls import in_the_shared_loop, sh
+
+pytestmark = in_the_shared_loop
+
+TREE = r"""
+mkdir -p src/deep .git node_modules/p .venv built
+for f in a.py .hidden src/b.py src/c.h src/deep/d.py .git/e.py node_modules/p/f.py .venv/g.py \
+    built/h.py; do echo needle > $f; done
+echo built > .gitignore; ln -s .. src/up; printf 'needle\0' > binary
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ({"pattern": "*.py"}, "a.py"),
+        ({"pattern": "**/*.py"}, "a.py built/h.py src/b.py src/deep/d.py"),
+        ({"pattern": "src/*.{py,h}"}, "src/b.py src/c.h"),
+        ({"pattern": "?.[h]", "path": "src"}, "src/c.h"),
+        ({"pattern": "/workspace/src/d*/"}, "src/deep"),
+        ({"pattern": "node_modules/**/*.py"}, "node_modules/p/f.py"),
+        ({"pattern": "**/.hid*"}, ".hidden"),
+    ],
+)
+async def test_glob(box, arguments, found):
+    await sh(box, TREE)
+    assert (await box.call("glob", **arguments)).output.split("\n") == found.split()
+
+
+async def test_glob_says_when_there_is_nothing_or_too_much(box):
+    assert (await box.call("glob", pattern="*")).output == "[No paths match.]"
+    assert "not a folder" in (await box.call("glob", pattern="*", path="absent")).output
+    assert "alternatives" in (await box.call("glob", pattern="{a,b}" * 40)).output
+    await sh(box, "touch {1..150}")
+    assert "[Cut: 100 of 150 paths." in (await box.call("glob", pattern="*")).output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ({}, ".hidden a.py src/b.py src/c.h src/deep/d.py"),
+        ({"glob": "*.py"}, "a.py src/b.py src/deep/d.py"),
+        ({"path": "src/deep"}, "src/deep/d.py"),
+        ({"path": "/workspace/a.py"}, "a.py"),
+        ({"path": "built"}, "built/h.py"),
+        ({"path": "node_modules"}, "node_modules/p/f.py"),
+        ({"glob": "node_modules/**"}, "node_modules/p/f.py"),
+    ],
+)
+async def test_grep_searches_the_projects_own_files_unless_told_otherwise(box, arguments, found):
+    await sh(box, TREE)
+    result = await box.call("grep", pattern="(?i)NEED.e$", **arguments)
+    assert result.output.splitlines() == [f"{path}:1:needle" for path in found.split()]
+
+
+async def test_grep_takes_no_argument_for_an_option(box):
+    await sh(box, r"printf -- '--help\r\n' | tee ./- > ./--version")
+    for path in "-", "--version":
+        assert (await box.call("grep", pattern="--help$", path=path)).output == f"{path}:1:--help\n"
+
+
+async def test_grep_reports_bad_input(box):
+    for arguments, words in (
+        ({"pattern": "("}, "unclosed group"),
+        ({"pattern": "x", "path": "absent"}, "No such file"),
+        ({"pattern": "x", "glob": "["}, "glob"),
+    ):
+        result = await box.call("grep", **arguments)
+        assert result.status == "error" and words in result.output
+
+
+async def test_grep_cuts_a_flood_at_a_whole_line(box):
+    await sh(box, "seq 200000 > many")
+    *lines, label = (await box.call("grep", pattern=".")).output.splitlines()
+    assert lines == [f"many:{number}:{number}" for number in range(1, len(lines) + 1)]
+    assert label.startswith("[Cut:") and 1000 < len(lines) < 3000
