@@ -101,8 +101,9 @@ class PackCache:
         path = self._folder / temporary_name()
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
-            self._folder.mkdir(exist_ok=True)
+            self._folder.mkdir(0o700, exist_ok=True)
             with path.open("xb", buffering=2**20) as out:
+                os.fchmod(out.fileno(), 0o600)
                 yield path, out
         except OSError as error:
             raise StorageError(
@@ -122,7 +123,7 @@ class PackCache:
                 with suppress(OSError):  # Another process was first, or the folder is in use.
                     path.rmdir() if path.is_dir() else path.unlink()
         with suppress(OSError):
-            stamp.touch()
+            stamp.touch(0o600)
 
 
 def _publish(path: Path, out: IO[bytes], name: str) -> None:
