@@ -1,32 +1,40 @@
 """Keeping known secret values out of results and records."""
 
+import json
 import mmap
 import re
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, AnyStr
 
 MARKER = "[redacted]"
 
 # Replacing a shorter value would spoil ordinary text, and so give the value away.
 SHORTEST = 8
 _SHORTEST_PIECE = 4
-# Where the guest or ripgrep has cut an output, and so perhaps a value.
-_CUT = re.compile(r"(\n\[\d+ of \d+ bytes were cut here[^\n]*\n|\n\[Line \d+ is cut| \[\.\.\. )")
+# Where we or ripgrep have cut a text, and so perhaps a value.
+_CUT = re.compile(
+    r"(\n\[\d+ (?:of \d+ bytes|characters) were cut here[^\n]*\n|\n\[Line \d+ is cut| \[\.\.\. |…)"
+)
+_UNSAFE_IN_URL = re.compile(r"[^\w.~-]", re.ASCII)
 
 
 class Redactor:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        self._values = sorted({v for v in values if len(v) >= SHORTEST}, key=len, reverse=True)
+        self._given = [value for value in values if len(value) >= SHORTEST]
+        self._values = sorted({form for value in self._given for form in _forms(value)})
         self._encoded = [value.encode("utf-8", "surrogateescape") for value in self._values]
 
     def knowing(self, more: Iterable[str]) -> "Redactor":
-        return Redactor([*self._values, *more])
+        return Redactor([*self._given, *more])
 
     def text(self, text: str) -> str:
-        for value in self._values:
-            text = text.replace(value, MARKER)
-        if not self._values or len(parts := _CUT.split(text)) == 1:
+        if not self._values:
             return text
+        kept, at = [], 0
+        for start, end in _spans(text, self._values):
+            kept.append(text[at:start])
+            at = end
+        parts = _CUT.split(MARKER.join([*kept, text[at:]]))
         for at in range(1, len(parts), 2):
             for value in self._values:
                 if (size := _overlap(parts[at - 1], value)) >= _SHORTEST_PIECE:
@@ -50,29 +58,60 @@ class Redactor:
 
     def masked(self, data: bytes) -> bytes:
         """The length stays the same, so that whatever frames the bytes stays valid."""
-        for value in self._encoded:
-            data = data.replace(value, MARKER.encode().ljust(len(value), b"*")[: len(value)])
-        return data
+        return _covered(data, _spans(data, self._encoded))
 
     def stream(self) -> "Masking":
-        return Masking(self, self._encoded)
+        return Masking(self._encoded)
 
 
 class Masking:
     """Masks a stream. It holds back only bytes that could be the start of a value."""
 
-    def __init__(self, redactor: Redactor, values: list[bytes]) -> None:
-        self._redactor, self._values = redactor, values
-        self._held = b""
+    def __init__(self, values: list[bytes]) -> None:
+        self._values = values
+        # Both are kept, since the end of one value can be the start of another.
+        self._held = self._held_masked = b""
 
     def feed(self, data: bytes) -> bytes:
-        data = self._redactor.masked(self._held + data)
-        ready = len(data) - max((_overlap(data, value) for value in self._values), default=0)
-        self._held = data[ready:]
-        return data[:ready]
+        raw = self._held + data
+        masked = _covered(self._held_masked + data, _spans(raw, self._values))
+        ready = len(raw) - max((_overlap(raw, value) for value in self._values), default=0)
+        self._held, self._held_masked = raw[ready:], masked[ready:]
+        return masked[:ready]
 
     def finish(self) -> bytes:
-        return self._held
+        return self._held_masked
+
+
+def _forms(value: str) -> set[str]:
+    """As it is, inside a JSON string, and inside a URL."""
+    in_url = _UNSAFE_IN_URL.sub(lambda match: f"%{ord(match[0]):02X}", value)
+    return {value, json.dumps(value)[1:-1], in_url}
+
+
+def _spans(text: AnyStr, values: list[AnyStr]) -> list[tuple[int, int]]:
+    """Where the values are, in order. Those that overlap are joined, so that no part is left."""
+    found = []
+    for value in values:
+        at = -1
+        while (at := text.find(value, at + 1)) >= 0:
+            found.append((at, at + len(value)))
+    spans: list[tuple[int, int]] = []
+    for start, end in sorted(found):
+        if spans and start < spans[-1][1]:
+            spans[-1] = spans[-1][0], max(end, spans[-1][1])
+        else:
+            spans.append((start, end))
+    return spans
+
+
+def _covered(data: bytes, spans: list[tuple[int, int]]) -> bytes:
+    if not spans:
+        return data
+    covered = bytearray(data)
+    for start, end in spans:
+        covered[start:end] = MARKER.encode().ljust(end - start, b"*")[: end - start]
+    return bytes(covered)
 
 
 def _overlap(first: Any, second: Any) -> int:
