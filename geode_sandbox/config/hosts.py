@@ -30,7 +30,8 @@ class Target(NamedTuple):
     @property
     def entry(self) -> str:
         """The shortest entry that allows it."""
-        return self.bracketed if self.port in _WEB_PORTS else str(self)
+        is_plain = self.port in _WEB_PORTS and self.host not in PACKAGE_CLIENTS
+        return self.bracketed if is_plain else str(self)
 
 
 class HostRule(NamedTuple):

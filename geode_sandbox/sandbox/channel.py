@@ -42,6 +42,8 @@ class Exchange:
         self._unconsumed = 0
         self._credit = self._window = window
         self._arrival, self._room = asyncio.Event(), asyncio.Event()
+        self.ended = asyncio.Event()
+        """Set at the reply, or the channel's loss, even while a sink holds up `outcome`."""
         self._sender: asyncio.Task[None] | None = None
         self._failure: BaseException | None = None
 
@@ -109,6 +111,8 @@ class Exchange:
 
     def wake(self) -> None:
         self._arrival.set()
+        if self._outcome is not None or self._channel.error:
+            self.ended.set()
 
     async def _consume(self, frame: wire.Frame) -> None:
         if self._failure is None:

@@ -28,7 +28,7 @@ class Authority:
             self._begun(self._name, self._key)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(usage, critical=True)
-            .add_extension(x509.NameConstraints(list(map(_subtree, hosts)), None), critical=True)
+            .add_extension(_constraints(hosts), critical=True)
             .sign(self._key, hashes.SHA256())
         )
         self.certificate = certificate.public_bytes(_PEM).decode()
@@ -76,6 +76,17 @@ class Authority:
 
 def _named(text: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.ORGANIZATION_NAME, text)])
+
+
+def _constraints(hosts: Iterable[str]) -> x509.NameConstraints:
+    """A kind of name that no constraint mentions is free, so both kinds must be mentioned."""
+    permitted = list(map(_subtree, hosts))
+    if not any(isinstance(each, x509.DNSName) for each in permitted):
+        permitted.append(x509.DNSName("invalid"))
+    if any(isinstance(each, x509.IPAddress) for each in permitted):
+        return x509.NameConstraints(permitted, None)
+    everywhere = [x509.IPAddress(ipaddress.ip_network(each)) for each in ("0.0.0.0/0", "::/0")]
+    return x509.NameConstraints(permitted, everywhere)
 
 
 def _subtree(host: str) -> x509.GeneralName:

@@ -10,7 +10,7 @@ import certifi
 
 from geode_sandbox.core.errors import UsageError
 
-_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
+_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
 
 
@@ -18,11 +18,12 @@ def host_certificates(more: Iterable[str]) -> str:
     """Only the certificates: a PEM file can hold a private key beside them."""
     system = ssl.get_default_verify_paths().cafile or certifi.where()
     named = filter(None, map(os.environ.get, _VARIABLES))
+    folders = filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep))
     found: dict[bytes, None] = {}
-    for path in dict.fromkeys([system, *named, *more]):
+    for path in dict.fromkeys([system, *named, *folders, *more]):
         try:
-            files = Path(path).glob("*.[0-9]") if os.path.isdir(path) else [Path(path)]
-            for file in files:
+            hashed = filter(Path.is_file, Path(path).glob("*.[0-9]"))
+            for file in sorted(hashed) if os.path.isdir(path) else [Path(path)]:
                 found |= dict.fromkeys(_CERTIFICATE.findall(file.read_bytes().replace(b"\r", b"")))
         except OSError as error:
             raise UsageError(

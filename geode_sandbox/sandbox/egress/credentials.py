@@ -47,14 +47,14 @@ class Credentials:
                 if (swapped := _swapped(value, secret)) != value:
                     signed.headers[at] = name, swapped
                     signed.names.append(secret.name)
-                    signed.forms.extend(_basic_form(swapped))
+                    signed.forms.extend(basic_form(swapped))
         # Reads only, so that the operator's login cannot be used to publish a package.
         login = self._logins.get(target) if method in (b"GET", b"HEAD") else None
         if login and (is_secure or target.port != 443):
             signed.headers[:] = [h for h in signed.headers if h[0].lower() != b"authorization"]
             signed.headers.append((b"Authorization", login.encode()))
             signed.names.append("package login")
-            signed.forms.extend(_basic_form(login.encode()))
+            signed.forms.extend(basic_form(login.encode()))
         return signed
 
     def _bound(self, target: Target, is_secure: bool) -> list[Secret]:
@@ -82,6 +82,6 @@ def _swapped(value: bytes, secret: Secret) -> bytes:
     return value.replace(placeholder, real)
 
 
-def _basic_form(value: bytes) -> list[str]:
+def basic_form(value: bytes) -> list[str]:
     scheme, _, encoded = value.partition(b" ")
     return [encoded.decode(errors="replace")] if scheme.lower() == b"basic" else []

@@ -8,13 +8,13 @@ import urllib.request
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, unquote, urlsplit
 
 import anyio
 import h11
 from anyio.abc import ByteStream
-from anyio.streams.tls import TLSStream
+from anyio.streams.tls import TLSAttribute, TLSStream
 
 from geode_sandbox.config.hosts import SUPERVISOR, Target
 from geode_sandbox.sandbox.egress.peers import BROKEN, Headers, Peer, Rewindable
@@ -23,6 +23,7 @@ from geode_sandbox.sandbox.egress.permits import Permit, Refused, is_public
 _CONNECT_SECONDS = 10
 _MAX_ADDRESSES = 4
 _LOOPBACK = ["127.0.0.1", "::1"]
+_OWN_NAMES = (SUPERVISOR, "localhost", *_LOOPBACK)
 
 
 class Unreachable(Exception):
@@ -62,13 +63,17 @@ class Dialer:
             raise Unreachable(f"it could not be reached{way}: {_reason(error)}") from error
 
     async def secure(self, stream: ByteStream, target: Target) -> ByteStream:
-        context = self._trusting if target in self._unverified else self._verifying
-        name = "localhost" if target.host == SUPERVISOR else target.host
+        is_own = target.host == SUPERVISOR
+        context = self._verifying_own if is_own else self._verifying
+        context = self._trusting if target in self._unverified else context
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                return await TLSStream.wrap(
-                    stream, hostname=name, ssl_context=context, standard_compatible=False
+                secured = await TLSStream.wrap(
+                    stream, hostname=target.host, ssl_context=context, standard_compatible=False
                 )
+            if is_own and target not in self._unverified:
+                _check_own_name(secured)
+            return secured
         except BaseException as error:
             await stream.aclose()
             if isinstance(error, BROKEN):
@@ -80,13 +85,20 @@ class Dialer:
         return ssl.create_default_context(cadata=self._certificates or None)
 
     @cached_property
+    def _verifying_own(self) -> ssl.SSLContext:
+        """A server on the host's loopback has several names, and `ssl` can look for only one."""
+        context = ssl.create_default_context(cadata=self._certificates or None)
+        context.check_hostname = False
+        return context
+
+    @cached_property
     def _trusting(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
 
     def _proxy_for(self, target: Target, scheme: str) -> str | None:
-        if target.host in (SUPERVISOR, "localhost", *_LOOPBACK):
+        if target.host in _OWN_NAMES:
             return None
         if target in self._upstream:
             return self._upstream[target]
@@ -94,10 +106,7 @@ class Dialer:
         return None if bypassed else self._proxies.get(scheme) or self._proxies.get("all")
 
     async def _through(self, proxy: str, target: Target, plain_http: bool) -> Line:
-        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        if url.scheme not in ("http", "https") or not url.hostname:
-            raise OSError(f"only an http:// or https:// proxy can be used, not {url.scheme}://")
-        server = Target(url.hostname, url.port or (443 if url.scheme == "https" else 80))
+        url, server = _parse_proxy(proxy)
         login = f"{unquote(url.username or '')}:{unquote(url.password or '')}".encode()
         headers = [(b"Proxy-Authorization", b"Basic " + base64.b64encode(login))]
         headers = headers if url.username else []
@@ -112,6 +121,20 @@ class Dialer:
         except BaseException:
             await stream.aclose()
             raise
+
+
+def _parse_proxy(proxy: str) -> tuple[SplitResult, Target]:
+    with suppress(ValueError):  # The parser's words can hold the password.
+        url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+        if url.scheme in ("http", "https") and url.hostname:
+            return url, Target(url.hostname, url.port or (443 if url.scheme == "https" else 80))
+    raise OSError("its URL must be http:// or https://, with any login percent-encoded")
+
+
+def _check_own_name(stream: TLSStream) -> None:
+    certificate: Any = stream.extra(TLSAttribute.peer_certificate)
+    if not any(name in _OWN_NAMES for _, name in certificate.get("subjectAltName", ())):
+        raise OSError(f"its certificate is for neither localhost nor {SUPERVISOR}")
 
 
 async def _addresses(target: Target, permit: Permit) -> list[str]:

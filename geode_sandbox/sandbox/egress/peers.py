@@ -1,5 +1,8 @@
 """The two ends that the proxy stands between: byte streams, and HTTP on top of them."""
 
+import asyncio
+from contextlib import suppress
+
 import anyio
 import h11
 from anyio.abc import ByteStream
@@ -9,6 +12,7 @@ from geode_sandbox.guest.wire import CONNECTION_WINDOW
 Headers = list[tuple[bytes, bytes]]
 
 PIECE = CONNECTION_WINDOW // 4
+_LINGER_SECONDS = 10
 BROKEN = (
     OSError,
     h11.ProtocolError,
@@ -63,6 +67,19 @@ class Peer:
     async def send(self, event: h11.Event) -> None:
         if data := self.http.send(event):
             await self.stream.send(data)
+
+    async def has_ended(self) -> bool:
+        """Wait for the end of the stream, or for the start of the next message."""
+        if self.http.trailing_data == (b"", False):
+            self.http.receive_data(await read(self.stream))
+        return self.http.trailing_data == (b"", True)
+
+    async def discard_body(self) -> None:
+        """Many clients read the answer only when they have sent it all, and a close would reset."""
+        with suppress(*BROKEN):
+            async with asyncio.timeout(_LINGER_SECONDS):
+                while self.http.their_state is h11.SEND_BODY:
+                    await self.receive()
 
     def begin_again(self) -> bool:
         """False where the connection cannot carry another request."""

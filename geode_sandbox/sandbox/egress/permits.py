@@ -7,8 +7,8 @@ from typing import NamedTuple
 from geode_sandbox.config.hosts import HostRule, Target
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-# Public by its number, but on Azure it is the machine's own control endpoint.
-_AZURE_HOST = ipaddress.ip_address("168.63.129.16")
+# Python can take these for public, but some clouds keep a machine's own control endpoint there.
+_CLOUD_HOSTS = [ipaddress.ip_network(each) for each in ("168.63.129.16/32", "192.0.0.0/24")]
 
 
 class Refused(Exception):
@@ -48,9 +48,9 @@ class Permits:
 def is_public(address: str) -> bool:
     found = ipaddress.ip_address(address.partition("%")[0])
     if isinstance(found, ipaddress.IPv6Address):
-        inner = found.ipv4_mapped or found.sixtofour
-        if inner or found in _NAT64:
-            found = inner or ipaddress.IPv4Address(found.packed[-4:])
-        elif found.is_site_local or found.is_reserved:
+        if found.sixtofour or found in _NAT64:
+            found = found.sixtofour or ipaddress.IPv4Address(found.packed[-4:])
+        elif found.ipv4_mapped or found.is_site_local or found.is_reserved:
             return False
-    return found.is_global and not found.is_multicast and found != _AZURE_HOST
+    is_cloud_host = any(found in network for network in _CLOUD_HOSTS)
+    return found.is_global and not found.is_multicast and not is_cloud_host

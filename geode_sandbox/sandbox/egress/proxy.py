@@ -1,5 +1,6 @@
 """The HTTP proxy: for each request or tunnel, the policy, then the record, then the connection."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from geode_sandbox.config.hosts import Target, parse_target
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.egress import relaying, tls_names
-from geode_sandbox.sandbox.egress.credentials import Credentials
+from geode_sandbox.sandbox.egress.credentials import Credentials, basic_form
 from geode_sandbox.sandbox.egress.dialing import Dialer, Line, Unreachable
 from geode_sandbox.sandbox.egress.peers import BROKEN, Peer, Rewindable, read
 from geode_sandbox.sandbox.egress.permits import Permit, Permits, Refused
@@ -43,6 +44,7 @@ class Proxy:
         try:
             while isinstance(request := await client.receive(), h11.Request):
                 await handle(client, request)
+                await client.discard_body()
                 if not client.begin_again():
                     return
         except (h11.RemoteProtocolError, ValueError) as error:
@@ -72,8 +74,20 @@ class Proxy:
             self._record(target, allowed=True, error=str(failure))
             await _answer(client, 502, f"{target} is allowed, but {failure}")
 
+    async def _permit(self, target: Target) -> Permit:
+        try:
+            return await self.permits.permit(target)
+        except asyncio.CancelledError:
+            self._record(target, allowed=False, reason="it is not on the allowlist")
+            raise
+
     async def _dial(self, target: Target, permit: Permit, plain_http: bool, **facts: Any) -> Line:
-        line = await self.dialer.dial(target, permit, plain_http=plain_http)
+        try:
+            line = await self.dialer.dial(target, permit, plain_http=plain_http)
+        except asyncio.CancelledError:
+            # The name has been looked up, and that alone can carry data out.
+            self._record(target, allowed=True, error="the client left before it was made")
+            raise
         try:
             self._record(target, allowed=True, rule=permit.rule, **facts)
         except BaseException:
@@ -84,7 +98,7 @@ class Proxy:
     async def _forward(
         self, client: Peer, request: h11.Request, target: Target, path: str, is_secure: bool
     ) -> None:
-        permit = await self.permits.permit(target)
+        permit = await self._permit(target)
         headers, names, forms = self.credentials.sign(
             request.method, relaying.end_to_end(request), target, is_secure
         )
@@ -96,6 +110,8 @@ class Proxy:
             headers.append((b"Accept-Encoding", b"identity"))
         facts = {"secrets": sorted(set(names))} if names else {}
         stream, proxy_headers = await self._dial(target, permit, not is_secure, **facts)
+        # A proxy's error page can quote the request, with our login to that proxy.
+        redactor = redactor.knowing(f for _, each in proxy_headers or () for f in basic_form(each))
         # The name that was checked, whatever the client wrote: one address can serve many sites.
         host = target.bracketed if target.port == (443 if is_secure else 80) else str(target)
         headers = [(b"Host", host.encode()), *headers, *(proxy_headers or ())]
@@ -106,12 +122,13 @@ class Proxy:
             try:
                 await relaying.exchange(client, Peer(h11.CLIENT, connection), outgoing, redactor)
             except BROKEN as error:
-                if client.http.our_state is not h11.SEND_RESPONSE:
+                is_unanswered = client.http.our_state is h11.SEND_RESPONSE
+                if isinstance(error, relaying.ClientLeft) or not is_unanswered:
                     raise ConnectionError from error
                 raise Unreachable("it gave no answer in HTTP") from error
 
     async def _tunnel(self, client: Peer, target: Target) -> None:
-        permit = await self.permits.permit(target)
+        permit = await self._permit(target)
         accepted = h11.Response(status_code=200, reason=b"Connection established", headers=[])
         if self.authority and self.credentials.exist_for(target):
             await client.send(accepted)
@@ -122,7 +139,8 @@ class Proxy:
 
         async with (await self._dial(target, permit, plain_http=False)).stream as server:
             await client.send(accepted)
-            return await relaying.alongside(relaying.copy(server, client.stream), upwards())
+            downwards = relaying.copy(server, client.stream)
+            return await relaying.alongside(downwards, upwards(), both=True)
 
     async def _intercept(self, outer: Peer, target: Target, authority: "Authority") -> None:
         """Read the requests inside the tunnel, so as to add this host's secrets to them."""

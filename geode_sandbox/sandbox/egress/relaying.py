@@ -23,9 +23,17 @@ def end_to_end(message: h11.Request | h11.Response | h11.InformationalResponse) 
     return [each for each in message.headers.raw_items() if each[0].lower() not in dropped]
 
 
+class ClientLeft(ConnectionError):
+    """It was the client, and not the server, that broke off an exchange."""
+
+
 async def copy(source: ByteStream, destination: ByteStream) -> None:
+    """Where the destination stops listening, what it has sent may still be on its way."""
     while data := await read(source):
-        await destination.send(data)
+        try:
+            await destination.send(data)
+        except BROKEN:
+            return
     with suppress(NotImplementedError, *BROKEN):  # TLS cannot close one way alone.
         await destination.send_eof()
 
@@ -36,14 +44,18 @@ async def exchange(client: Peer, server: Peer, request: h11.Request, redactor: R
     await alongside(_pass_answer(server, client, redactor), _pass_request(client, server))
 
 
-async def alongside(main: Awaitable[None], other: Awaitable[None]) -> None:
-    """Run both until `main` ends, or either fails."""
+async def alongside(
+    main: Awaitable[object], other: Awaitable[object], *, both: bool = False
+) -> None:
+    """Run them until either fails, or else until `main` ends, or `both` do."""
     first, second = asyncio.ensure_future(main), asyncio.ensure_future(other)
     try:
         await asyncio.wait([first, second], return_when=asyncio.FIRST_COMPLETED)
         if not first.done():
             second.result()
         await first
+        if both:
+            await second
     finally:
         for task in (first, second):
             task.cancel()
@@ -51,14 +63,23 @@ async def alongside(main: Awaitable[None], other: Awaitable[None]) -> None:
 
 
 async def _pass_request(client: Peer, server: Peer) -> None:
-    while True:
-        event = await client.receive()
-        try:
-            await server.send(event if isinstance(event, h11.Data) else h11.EndOfMessage())
-        except BROKEN:
-            return  # A server may answer, and close, before it has read everything.
-        if not isinstance(event, h11.Data):
-            return
+    try:
+        while isinstance(event := await client.receive(), h11.Data):
+            if not await _offer(server, event):
+                return
+        # The server hears when the client goes, or a silent one would keep its place for ever.
+        if await _offer(server, h11.EndOfMessage()) and await client.has_ended():
+            await server.stream.send_eof()
+    except (NotImplementedError, *BROKEN) as error:
+        raise ClientLeft from error
+
+
+async def _offer(server: Peer, event: h11.Event) -> bool:
+    try:
+        await server.send(event)
+    except BROKEN:
+        return False  # A server may answer, and close, before it has read everything.
+    return True
 
 
 async def _pass_answer(server: Peer, client: Peer, redactor: Redactor) -> None:

@@ -60,8 +60,6 @@ async def carry(channel: Channel, number: int, proxy: Proxy) -> None:
             tunnel.exchange.cancel()
         await tunnel.aclose()
 
-    async def hear() -> None:
-        await tunnel.exchange.outcome()
-
     tunnel = _Tunnel(channel, number)
-    await alongside(hear(), serve())
+    # A client can die while both ways are blocked, and then neither would ever notice.
+    await alongside(tunnel.exchange.ended.wait(), alongside(tunnel.exchange.outcome(), serve()))
