@@ -45,22 +45,31 @@ def sealed_secrets(policy: Policy, earlier: dict[str, str]) -> dict[str, str]:
     sealed = dict(earlier)
     for name in policy.secrets:
         try:
-            sealed[name] = base64.b64encode(seal(secret_value(name).encode())).decode()
+            value = secret_value(name)
         except UsageError:
             if name not in earlier:
                 raise
+            continue
+        if name in earlier and _unsealed(name, earlier[name]) != value:
+            sealed[f"{name} {len(sealed)}"] = earlier[name]  # The container may still hold it.
+        sealed[name] = base64.b64encode(seal(value.encode())).decode()
     return sealed
 
 
+def _unsealed(name: str, sealed: str) -> str:
+    return unseal(base64.b64decode(sealed), f"The session's secret {name}").decode()
+
+
 def opened_secrets(policy: Policy, sealed: dict[str, str]) -> list[Secret]:
+    """A value that has been replaced is bound to no host, and is only redacted."""
     return [
         Secret(
             name,
             f"geode-placeholder-{hashlib.sha256(name.encode()).hexdigest()[:16]}",
-            [parse_rule(host) for host in bound.hosts],
-            unseal(base64.b64decode(sealed[name]), f"The session's secret {name}").decode(),
+            list(map(parse_rule, policy.secrets[name].hosts)) if name in policy.secrets else [],
+            _unsealed(name, value),
         )
-        for name, bound in policy.secrets.items()
+        for name, value in sealed.items()
     ]
 
 
@@ -138,7 +147,7 @@ class Network:
             variables["APT_CONFIG"] = f"{SCRATCH}/apt.conf"
         for access in self._packages.values():
             variables |= access.environment
-        return variables | {secret.name: secret.placeholder for secret in self._secrets}
+        return variables | {each.name: each.placeholder for each in self._secrets if each.hosts}
 
     def gateway(self) -> Gateway | None:
         if self._policy.mode == "open":
@@ -207,7 +216,8 @@ class Network:
             and len(self._refused) < _MAX_NOTICES
         ):
             self._refused.add(target)
-            self._emit(Notice(f"The container was refused {target}: {facts['reason']}."))
+            text = f"The container was refused {target}: {facts['reason']}."
+            self._emit(Notice(self._proxy.redactor.text(text)))
 
     async def _ask(self, target: Target) -> bool:
         """Once for each host in a session, since a client opens many connections and retries."""

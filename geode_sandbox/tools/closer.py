@@ -47,7 +47,7 @@ class Closer:
 
     async def background(self, outcome: Outcome, *, restarted: bool = False) -> None:
         """Changes that no call made get a receipt of their own."""
-        receipt = Receipt(tool=BACKGROUND, outcome="ok", network=self.traffic.take_between_calls())
+        receipt = self.traffic.take_between_calls()
         with self.deposit() as deposit:
             findings = await self._examine(receipt, outcome, deposit, {}, restarted)
             if receipt.changes or receipt.network:
@@ -55,7 +55,8 @@ class Closer:
             else:
                 self.tracker.accept(findings)
         if receipt.changes:
-            self.news.append(f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}")
+            news = f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}"
+            self.news.append(self._redactor.text(news))
 
     async def uncertain(self, receipt: Receipt, outcome: Outcome) -> None:
         """`outcome` is of a later look at the container, which is all that is left to go by."""
@@ -78,7 +79,7 @@ class Closer:
             receipt.changes = [each for each in receipt.changes if each.path not in ENGINE_FILES]
         if findings.head != self.tracker.head:
             receipt.git_head = {"before": self.tracker.head, "after": findings.head}
-        receipt.notes = notes.about_receipt(receipt)
+        receipt.notes = self._redactor.data(notes.about_receipt(receipt))
         return findings
 
     def _describe(self, receipt: Receipt, outcome: Outcome) -> None:
@@ -110,7 +111,8 @@ class Closer:
 def give_up(log: ReceiptLog, receipt: Receipt) -> None:
     """Close a receipt whose container cannot be asked, or even looked at."""
     if receipt.state == "prepared":
-        log.close(receipt, "abandoned")
+        # One for the time between calls holds connections, which did happen.
+        log.close(receipt, "committed" if receipt.tool == BACKGROUND else "abandoned")
     elif receipt.state == "dispatched":
         receipt.unseen, receipt.notes = ["/"], [notes.LOST]
         log.close(receipt, "uncertain")

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.errors import StorageError
+from geode_sandbox.core.receipts import BACKGROUND, Receipt
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.receipts import ReceiptLog
 
@@ -27,7 +28,7 @@ class TooManyHosts(ConnectionError):
 
 class Traffic:
     def __init__(self, log: ReceiptLog, redactor: Redactor, is_open: bool) -> None:
-        self.between_calls: list[dict[str, Any]] = []
+        self.between_calls: Receipt | None = None
         self._log, self._redactor, self._is_open = log, redactor, is_open
         self._receipt: Receipt | None = None
 
@@ -35,30 +36,43 @@ class Traffic:
     def charged_to(self, receipt: Receipt) -> Iterator[None]:
         if self._is_open:
             receipt.network = [dict(UNRECORDED)]
+            self._log.open(receipt, "dispatched")
         self._receipt = receipt
         try:
             yield
         finally:
             self._receipt = None
 
-    def take_between_calls(self) -> list[dict[str, Any]]:
-        taken, self.between_calls = self.between_calls, []
+    def take_between_calls(self) -> Receipt:
+        """The receipt for all that has happened since the last call, for the caller to close."""
+        taken, self.between_calls = self._background(), None
         return taken
 
     def add(self, facts: dict[str, Any]) -> None:
         """Connections that are alike share an entry."""
         facts = self._redactor.data(facts)
-        entries = self._receipt.network if self._receipt else self.between_calls
-        if _count(entries, facts):
+        receipt = self._receipt or self._background()
+        if _count(receipt.network, facts):
             return
-        if len(entries) >= MAX_ENTRIES:
-            if not _count(entries, _OVERFLOW):
-                entries.append({**_OVERFLOW, "count": 1})
-            raise TooManyHosts
-        entries.append({**facts, "count": 1})
-        if self._receipt and facts["allowed"]:
-            # On the disk before a byte is sent, so that a crash cannot hide where data went.
-            self._log.open(self._receipt, "dispatched")
+        if len(receipt.network) < MAX_ENTRIES:
+            self._append(receipt, facts)
+            return
+        if not _count(receipt.network, _OVERFLOW):
+            self._append(receipt, _OVERFLOW)
+        raise TooManyHosts
+
+    def _background(self) -> Receipt:
+        self.between_calls = self.between_calls or Receipt(tool=BACKGROUND, outcome="ok")
+        return self.between_calls
+
+    def _append(self, receipt: Receipt, facts: dict[str, Any]) -> None:
+        """On the disk before a byte is sent, so that a crash cannot hide where data went."""
+        receipt.network.append({**facts, "count": 1})
+        try:
+            self._log.open(receipt, "dispatched" if self._receipt else "prepared")
+        except StorageError:
+            receipt.network.pop()  # Or the next try would pass as one that is on record.
+            raise
 
 
 def _count(entries: list[dict[str, Any]], facts: dict[str, Any]) -> bool:
