@@ -1,6 +1,7 @@
 """Which of the workspace's files a program opens, so that its result can be cached safely."""
 
 import os
+from contextlib import suppress
 
 from . import linux, loop, scan
 from .places import WORKSPACE
@@ -15,9 +16,10 @@ class Reads:
         self._opened: set[str] = set()
         self._is_complete = True
         self._events = -1
+        self._paths = [path for path, _ in scan.walk(WORKSPACE)]
         try:
             self._events = linux.inotify_open()
-            folders = [WORKSPACE, *(p for p, _ in scan.walk(WORKSPACE) if os.path.isdir(p))]
+            folders = [WORKSPACE, *filter(os.path.isdir, self._paths)]
             for folder in folders:
                 mask = _IN_OPEN | linux.IN_DONT_FOLLOW
                 self._folders[linux.inotify_watch(self._events, folder, mask)] = folder
@@ -32,6 +34,10 @@ class Reads:
             self._drain()
             os.close(self._events)
             self._events = -1
+        for path in self._paths:
+            with suppress(OSError):  # A hard link takes a file's content without opening it.
+                if os.lstat(path).st_nlink > 1 and not os.path.isdir(path):
+                    self._opened.add(path)
         paths = b"".join(os.fsencode(path) + b"\0" for path in self._opened)
         return paths if self._is_complete else EVERYTHING
 

@@ -62,9 +62,21 @@ def remove_old_setups(engine: Engine, owner: str, needed: Collection[str], days:
     old = [
         image["Id"]
         for image in engine.api.images(filters={"label": f"{OWNER_LABEL}={setup_owner(owner)}"})
-        if image["Id"] not in needed and image["Created"] <= time.time() - days * 86400
+        if image["Id"] not in needed and _last_used(engine, image) <= time.time() - days * 86400
     ]
     return sum(_try(engine.api.remove_image, image) for image in old)
+
+
+def mark_used(engine: Engine, image: str, name: str) -> None:
+    """The engine notes when an image was last tagged, even with a name that it already has."""
+    repository, _, tag = name.partition(":")
+    engine.api.tag(image, repository, tag)
+
+
+def _last_used(engine: Engine, image: dict[str, Any]) -> float:
+    details = engine.api.inspect_image(image["Id"])  # type: ignore[no-untyped-call]
+    tagged = (details.get("Metadata") or {}).get("LastTagTime")
+    return max(float(image["Created"]), datetime.fromisoformat(tagged).timestamp() if tagged else 0)
 
 
 def setup_owner(owner: str) -> str:

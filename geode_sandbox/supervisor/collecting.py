@@ -14,6 +14,7 @@ from geode_sandbox.store.sessions import SessionBusy, SessionLock, SessionRecord
 from geode_sandbox.store.state import StateFolder, open_state
 from geode_sandbox.store.surveys import remove_unused_surveys
 from geode_sandbox.supervisor import lifecycle
+from geode_sandbox.supervisor.clones import remove_abandoned_clones
 from geode_sandbox.supervisor.housekeeping import forget, remove_copies
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.wiring import Watchers
@@ -106,4 +107,5 @@ def _tidy_state(state: StateFolder) -> int:
     removed = blobs.remove_unheld(blobs.everything())
     remove_unused_surveys(state)
     expire_journals(state)
+    remove_abandoned_clones(state)
     return removed

@@ -16,6 +16,7 @@ from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.images import Image, find_image
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.store.state import StateFolder
+from geode_sandbox.supervisor.clones import is_clone, room_for_clones
 from geode_sandbox.supervisor.provisioning import Furnishing
 
 
@@ -58,7 +59,7 @@ async def locate(
         return None if repo is None else Path(repo).expanduser(), None
     from geode_sandbox.sandbox.workspace.clone import cloned, public_url
 
-    clone = cloned(repo, state.subfolder("clones"), reporter(emit))
+    clone = cloned(repo, clones.enter_context(room_for_clones(state)), reporter(emit))
     return await engine.run(clones.enter_context, clone), public_url(repo)
 
 
@@ -67,7 +68,9 @@ def read_repo(
 ) -> tuple[str, list[Item], IgnoreRules]:
     from geode_sandbox.sandbox.workspace.source import read_source  # pygit2 is slow to import.
 
-    exclude, cache = policy.workspace.exclude, state.subfolder("cache")
+    # No later run could use a clone's packs, so they go where they end with it.
+    cache = repo.parent if is_clone(state, repo) else state.subfolder("cache")
+    exclude = policy.workspace.exclude
     source = read_source(repo, exclude=exclude, cache=cache, report=reporter(emit))
     for text in source.notices:
         emit(Notice(text))

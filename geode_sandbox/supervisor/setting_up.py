@@ -19,7 +19,7 @@ from geode_sandbox.guest.places import within
 from geode_sandbox.sandbox.container import SETUP_LABEL, labels_for
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.images import inspect_image
-from geode_sandbox.sandbox.leftovers import setup_owner
+from geode_sandbox.sandbox.leftovers import mark_used, setup_owner
 from geode_sandbox.sandbox.workspace.paths import parents, relative
 from geode_sandbox.supervisor.ingredients import Ingredients
 from geode_sandbox.supervisor.options import Options
@@ -44,13 +44,14 @@ async def set_up(
     emit: Observer,
 ) -> tuple[Ingredients, Receipt | None]:
     """What to start from now, and the command's receipt where it had to run."""
-    choices = options.setup, options.env, policy.workspace.exclude
+    choices = options.setup or "", options.env, policy.workspace.exclude
     tag = await in_thread(partial(tag_for, ingredients, origin, *choices))
     image = None if options.no_cache else await engine.run(inspect_image, engine, tag, tag)
     manifest = Manifest.from_label(image.labels.get(SETUP_LABEL, "")) if image else None
     if image and manifest and manifest.fingerprint:
         now = await in_thread(partial(manifest.fingerprint_of, ingredients.items))
         if now == manifest.fingerprint:
+            await engine.run(mark_used, engine, image.id, tag)
             emit(Notice("Using the cached result of --setup. --no-cache runs it again."))
             return _on_image(manifest.fit(ingredients), image.id), None
     own = Options(image=options.image, env=options.env, is_setup=True, title="--setup")

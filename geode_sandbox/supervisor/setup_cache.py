@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from geode_sandbox.core.files import Item
+from geode_sandbox.core.files import WORKSPACE, Item
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.sandbox.workspace.paths import parents
 from geode_sandbox.supervisor.dependencies import dependency_files
@@ -73,11 +73,15 @@ class Manifest(NamedTuple):
         return ingredients._replace(items=items, ignore=IgnoreRules(files))
 
 
-def tag_for(ingredients: Ingredients, origin: str | None, *choices: object) -> str:
+def tag_for(ingredients: Ingredients, origin: str | None, command: str, *choices: object) -> str:
     """Blocks."""
     wanted = set(dependency_files(ingredients.items))
     contents = _contents(item for item in ingredients.items if item.path in wanted)
-    key = [_FORMAT, os.getuid(), origin, ingredients.image.id, choices, contents]
+    # Testing whether a file exists opens nothing, so those that the command names are in the key.
+    words = {os.path.join(WORKSPACE, word) for word in re.findall(r"[\w./-]+", command)}
+    paths = {f"{WORKSPACE}/{item.path}" for item in ingredients.items}
+    named = sorted(paths.intersection(map(os.path.normpath, words)))
+    key = [_FORMAT, os.getuid(), origin, ingredients.image.id, command, choices, contents, named]
     return f"{REPOSITORY}:{_digest(key)[:32]}"
 
 
