@@ -19,6 +19,8 @@ from .link import Interrupted
 
 _RLIMIT_LOCKS = 10
 _TAG_LINE = b"Max file locks"
+# gVisor lacks that limit. There the tag goes in the OOM score, which it passes on and never uses.
+ON_GVISOR = not os.path.exists("/proc/self/limits")
 _GRACE_SECONDS = 1
 _LOOK_SECONDS = 1
 _EXITING = 0x4
@@ -59,6 +61,10 @@ class Processes:
 
     def new_tag(self) -> int:
         self.last_tag += 1
+        if ON_GVISOR:
+            taken = self.tags()
+            scores = ((self.last_tag + step) % 800 + 1 for step in range(800))
+            return next((score for score in scores if score not in taken), 1)
         return self.last_tag
 
     def start(
@@ -83,6 +89,9 @@ class Processes:
     def tagged(self, tag: int | None) -> list[int]:
         mine = (pid for pid in self.running() if tag is None or _tag_of(pid) == tag)
         return list(filter(_is_alive, mine))
+
+    def tags(self) -> set[int]:
+        return {tag for tag in map(_tag_of, self.running()) if tag is not None}
 
     def describe(self, tag: int) -> list[dict[str, object]]:
         return [{"pid": pid, "command": _command_line(pid)} for pid in self.tagged(tag)[:100]]
@@ -147,11 +156,15 @@ class Processes:
         """Files that were removed while open. They take up space that no walk finds."""
         found = []
         linux.access_files_as(self.account.uid, self.account.gid)
-        for pid in self.running():
+        for pid in {*self.running(), *self._children}:  # The shell holds some too.
             with suppress(OSError):
-                found += [os.stat(each.path) for each in os.scandir(f"/proc/{pid}/fd")]
+                for name in os.listdir(f"/proc/{pid}/fd"):
+                    with suppress(OSError):
+                        # FUSE goes on counting the link that was removed.
+                        if os.readlink(path := f"/proc/{pid}/fd/{name}").endswith(" (deleted)"):
+                            found.append(os.stat(path))
         linux.access_files_as(0, 0)
-        return [status for status in found if not status.st_nlink]
+        return found
 
     async def _reap(self, signals: int) -> None:
         while True:
@@ -175,9 +188,10 @@ class Processes:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             # When memory runs out, the kernel must choose the workload before the guest.
-            with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-                score.write("900")
-            if tag is not None:
+            set_score(os.getpid(), 900)
+            if tag is not None and ON_GVISOR:
+                set_score(os.getpid(), tag)
+            elif tag is not None:
                 resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.RLIM_INFINITY))
             os.setgroups(self.account.groups)
             os.setgid(self.account.gid)
@@ -237,7 +251,14 @@ def _number(path: str) -> int:
         return int(file.readall().partition(b"\n")[0].removeprefix(b"max "))
 
 
+def set_score(pid: int, score: int) -> None:
+    with suppress(OSError), open(f"/proc/{pid}/oom_score_adj", "w") as file:
+        file.write(str(score))
+
+
 def _tag_of(pid: int) -> int | None:
+    if ON_GVISOR:
+        return int(_read(pid, "oom_score_adj") or 0) or None
     words = _read(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
     return int(words[0]) if words and words[0].isdigit() else None
 
@@ -253,4 +274,5 @@ def _is_alive(pid: int) -> bool:
 
 
 def _command_line(pid: int) -> str:
-    return _read(pid, "cmdline")[:200].replace(b"\0", b" ").decode(errors="replace").strip()
+    line = _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+    return line if len(line) <= 200 else line[:199] + "…"  # The host redacts up to that mark.

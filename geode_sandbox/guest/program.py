@@ -24,7 +24,8 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
     try:
         for descriptor in set(theirs.values()):
             # Opening /dev/stdout opens the pipe again, which only its owner may do.
-            os.fchown(descriptor, processes.account.uid, processes.account.gid)
+            with suppress(PermissionError):  # gVisor's pipes keep their owner.
+                os.fchown(descriptor, processes.account.uid, processes.account.gid)
         child = processes.start(partial(_execute, request, processes.environment), theirs, tag)
     except OSError:
         for descriptor in (*sinks, *feed):

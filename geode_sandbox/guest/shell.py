@@ -17,7 +17,7 @@ from .account import without_preload
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes
 from .places import PROGRAMS, SCRATCH, WORKSPACE
-from .processes import LimitWatch, Processes
+from .processes import ON_GVISOR, LimitWatch, Processes, set_score
 
 _COMMAND = f"{SCRATCH}/bash"
 _OUTPUT = f"{SCRATCH}/output"
@@ -49,6 +49,8 @@ readonly __g='{{
 }}'
 shopt -s expand_aliases
 """
+if ON_GVISOR:
+    _DRIVER = _DRIVER.replace("ulimit -Sx", "true")
 _RETURN = rb"""__t=$OLDPWD; \builtin cd -- "$PWD" || \builtin cd -P .; OLDPWD=$__t
 """
 _OWN_VARIABLE = re.compile(
@@ -137,6 +139,8 @@ class Shell:
         fifo = self._open_fifo()
         capture = Capture(stream.request["limit"])
         pipes = Pipes({fifo: capture.add})
+        if ON_GVISOR:
+            set_score(self._bash.child.pid, tag)
         # bash reads the empty line only when it has finished with the first.
         self._bash.send(f'__t={tag};\\builtin eval "$__g"\n\n')
         outcome: wire.Fields = {"new_shell": renewed}
@@ -149,7 +153,8 @@ class Shell:
             await self._processes.end(tag)
             await _ended(self._bash)
             outcome |= {"status": interruption.status, "out_of_processes": limit.has_tripped}
-        if background := await pipes.finish(stream):
+        # To a new reader, gVisor shows a FIFO that has had a writer as hung up.
+        if (background := await pipes.finish(stream)) or ON_GVISOR:
             self._make_fifo()
         if not renewed and "status" not in outcome and self._bash.died_before_the_command():
             return await self.run(stream, tag)

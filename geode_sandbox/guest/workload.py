@@ -70,7 +70,8 @@ class Workload:
                 self._watcher.watch(folder)
             self._watcher.relist_own(self._made)
         fields = {**fields, "epoch": self.epoch, "listed_ns": time.time_ns()}
-        return {**fields, "head": git_head.read()}, self._watcher.look()
+        self._disk.begin(listing := self._watcher.look())
+        return {**fields, "head": git_head.read()}, listing
 
     async def observe(self, stream: Stream) -> Reply:
         """Run a request that may change something, and say what may have changed."""
@@ -120,14 +121,14 @@ class Workload:
     async def _run(self, stream: Stream) -> wire.Fields:
         tag, kills = self._processes.new_tag(), self._processes.memory_kills()
         reads = Reads() if stream.request.get("trace_reads") else None
-        with self._disk.watching(stream):
+        with self._disk.watching(stream, tag):
             if stream.request["do"] == "shell":
                 fields = await self._shell.run(stream, tag)
             else:
                 fields = await program.run(stream, self._processes, tag)
         if reads:
             self._reads = reads.finish()
-        fields |= self._disk.verdict(fields)
+        fields |= await self._disk.verdict(fields, tag)
         fields["out_of_memory"] = self._processes.memory_kills() > kills
         fields["processes"] = self._processes.describe(tag)
         if fields["processes"] and self._processes.hit_the_limit():

@@ -37,7 +37,7 @@ def about_outcome(outcome: Outcome) -> list[str]:
         notes.append("The call reached the limit on processes, so all that it started was killed.")
     if outcome.out_of_disk:
         notes.append(
-            "A process was killed because the container reached its limit on disk use. "
+            "The container reached its limit on disk use, so whatever kept writing was killed. "
             "Remove what is not needed."
         )
     if running := outcome.processes:

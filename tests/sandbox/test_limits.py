@@ -1,0 +1,136 @@
+"""A command that runs into a limit is ended and told why, and the session goes on."""
+
+import asyncio
+import os
+from contextlib import asynccontextmanager
+
+import pytest
+
+from geode_sandbox import Session
+
+MIB = 2**20
+# Every filler stops by itself too, so that a broken limit cannot fill the machine's disk.
+PIECES = "for i in $(seq 60); do head -c 8M /dev/zero > {}/$i; sleep .05; done"
+REMOVED = """python -c "
+import os, tempfile, time
+files = []
+for _ in range(60):
+    files.append(tempfile.TemporaryFile(dir='{}', buffering=0))
+    files[-1].write(bytes(8 * 2**20))
+    time.sleep(.05)
+time.sleep(30)" """
+SMALL = """python -c "
+import time
+for i in range(30000): open(f'fill/{{i}}', 'w').write('x' * {})
+time.sleep(30)" """
+
+
+@pytest.fixture
+def limited(home, tmp_path):
+    @asynccontextmanager
+    async def opened(limits, **options):
+        (policy := tmp_path / "policy.toml").write_text(
+            f'extends = "untrusted"\n[container]\n{limits}\n'
+        )
+        async with Session.open(policy=policy, **options) as session:
+            yield session
+
+    return opened
+
+
+async def bash(session, command):
+    return await session.call("bash", command=command, timeout=90)
+
+
+def says(result, words):
+    return any(words in note for note in result.notes)
+
+
+async def works(session, command="true"):
+    result = await bash(session, f"{command} && echo fine")
+    assert (result.status, result.output) == ("ok", "fine\n"), result.notes
+    assert not says(result, "limit"), result.notes
+
+
+async def test_fork_loops_are_ended(limited):
+    async with limited("pids = 48") as session:
+        await works(session, "kept=yes")
+        for loop in ("while :; do sleep 100 & done", "f() { f | f & }; f; sleep 100"):
+            result = await bash(session, loop)
+            assert result.status == "error" and says(result, "limit on processes"), result
+            await works(session, "[ $kept = yes ] && ! pgrep sleep")
+
+
+async def test_a_memory_hog_is_ended(limited):
+    async with limited('memory = "96m"') as session:
+        for hog in ("python -c 'b\"x\" * 2**29'", "x=x; for i in {1..29}; do x=$x$x; done"):
+            result = await bash(session, hog)
+            assert result.status == "error" and says(result, "out of memory"), result
+            await works(session)
+
+
+async def test_disk_fillers_are_ended_one_after_another(limited):
+    fillers = {
+        "one big file": "head -c 400M /dev/zero > fill/big",
+        "one that survives the signal": "python -c \"open('fill/big', 'wb').write(bytes(10**8))\"",
+        "several files": PIECES.format("fill"),
+        "outside the workspace": PIECES.format("/tmp/fill"),
+        "removed files": REMOVED.format("fill"),
+        "removed files outside the workspace": REMOVED.format("/tmp/fill"),
+    }
+    async with limited('disk = "64m"') as session:
+        await works(session, "echo 'fill' > .gitignore")
+        for name, filler in fillers.items():
+            await works(session, "mkdir fill /tmp/fill")
+            result = await bash(session, filler)
+            assert result.status == "error" and says(result, "limit on disk"), (name, result)
+            await works(session, "sleep .2; echo note > small; rm -r fill /tmp/fill")
+        await works(session, "head -c 40M /dev/zero > /tmp/fits; sleep .2")
+
+
+@pytest.mark.parametrize("size", [100, 0])
+async def test_many_small_files_are_counted(limited, size):
+    async with limited('disk = "8m"') as session:
+        result = await bash(session, f"mkdir fill; {SMALL.format(size)}")
+        assert result.status == "error" and says(result, "limit on disk"), result.notes
+        await works(session, "rm -r fill")
+
+
+async def test_only_the_background_writer_is_ended(limited):
+    async with limited('disk = "64m"') as session:
+        await works(session, "mkdir /tmp/fill; (sleep 300 & echo $! > /tmp/service)")
+        writer = f"until [ -e /tmp/go ]; do sleep .05; done; {PIECES.format('/tmp/fill')}"
+        await works(session, f"( ({writer}; touch /tmp/finished) & echo $! > /tmp/writer)")
+        wait = "touch /tmp/go; while [ -e /proc/$(</tmp/writer) ]; do sleep .1; done"
+        result = await bash(session, wait)
+        assert result.status == "ok" and says(result, "limit on disk"), result.notes
+        await works(
+            session, "[ ! -e /tmp/finished ] && grep -q sleeping /proc/$(</tmp/service)/status"
+        )
+        await works(session, "rm -r /tmp/fill")
+
+
+async def test_the_copied_in_workspace_counts_after_a_resume_too(limited, tmp_path):
+    (repo := tmp_path / "repo").mkdir()
+    (repo / "data").write_bytes(b"x" * 56 * MIB)
+    more = "head -c 20M /dev/zero > /tmp/more"
+    async with limited('disk = "64m"', repo=repo, keep=True) as session:
+        assert says(await bash(session, more), "limit on disk")
+        await works(session, "rm /tmp/more")
+    async with Session.resume(session.id) as session:
+        assert says(await bash(session, more), "limit on disk")
+
+
+async def test_the_writes_of_others_end_no_call(limited, tmp_path):
+    """Not even where the workspace was over the limit from the start."""
+    (repo := tmp_path / "repo").mkdir()
+    for name in "abc":
+        (repo / name).write_bytes(b"x" * 6 * MIB)
+    async with limited('disk = "16m"', repo=repo) as session:
+        call = asyncio.create_task(bash(session, "for i in {1..20}; do date >> a; sleep .1; done"))
+        with open(tmp_path / "others", "wb") as others:
+            while not call.done() and others.tell() < 400 * MIB:
+                os.posix_fallocate(others.fileno(), others.seek(0, os.SEEK_END), 10 * MIB)
+                await asyncio.sleep(0.05)
+        os.unlink(others.name)
+        assert (await call).status == "ok"
