@@ -10,6 +10,8 @@ from geode_sandbox.sandbox.engine import Engine
 _HEADER = struct.Struct("!BxxxI")
 _STDOUT = 1
 _ANSWER_SECONDS = 60
+_MAX_HEAD = 2**16
+_MAX_UNSENT = 8 * 2**20
 
 
 class _Attachment(asyncio.Protocol):
@@ -26,7 +28,14 @@ class _Attachment(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.Transport)
         self.channel = Channel(transport.write, transport.abort)
+        transport.set_write_buffer_limits(_MAX_UNSENT)
         transport.write(self._request)
+
+    def pause_writing(self) -> None:
+        self.channel.writable.clear()
+
+    def resume_writing(self) -> None:
+        self.channel.writable.set()
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.status.done():
@@ -39,7 +48,7 @@ class _Attachment(asyncio.Protocol):
         if not self.status.done():
             head, found, rest = data.partition(b"\r\n\r\n")
             if not found:
-                self._pending = data
+                self._pending = data[-_MAX_HEAD:]
                 return
             self.status.set_result(head.partition(b"\r\n")[0].partition(b" ")[2])
             data = rest
@@ -62,7 +71,8 @@ class _Attachment(asyncio.Protocol):
 async def attach(engine: Engine, container: str) -> Channel:
     request = (
         f"POST /v{engine.api.api_version}/containers/{container}/attach"
-        "?stream=1&stdin=1&stdout=1&stderr=1 HTTP/1.1\r\n"
+        # Podman would otherwise hang up at the bytes 0x10 0x11, even with no terminal.
+        "?stream=1&stdin=1&stdout=1&stderr=1&detachKeys= HTTP/1.1\r\n"
         "Host: docker\r\nConnection: Upgrade\r\nUpgrade: tcp\r\nContent-Length: 0\r\n\r\n"
     )
     try:
@@ -84,6 +94,6 @@ async def attach(engine: Engine, container: str) -> Channel:
     if not attached:
         raise EngineError(
             f"The engine refused to attach to the container: {status.decode(errors='replace')}. "
-            "Check it with `docker ps -a`."
+            "Its own log says why; `docker run --rm IMAGE true` may show it too."
         )
     return attachment.channel

@@ -18,6 +18,12 @@ Body = bytes | AsyncIterable[bytes]
 _GREETING_SECONDS = 2
 _GREETINGS = 15
 _MAX_COMPLAINT = 2000
+# Listing a large tree keeps the guest from answering, so this must be long.
+_SILENT_SECONDS = 300
+_SILENT_BEATS = 4
+_MAX_UNREAD = 64 * 2**20
+_MANY_FRAMES = 1024
+_SMALL_FRAME = 4096
 
 
 class GuestFault(SandboxLost):
@@ -27,6 +33,16 @@ class GuestFault(SandboxLost):
         super().__init__(
             f"The container's guest broke the protocol ({what}), so the session was ended. "
             "Its receipts are kept. Do not trust the image."
+        )
+
+
+class GuestSilent(SandboxLost):
+    """The guest is there but does not answer. Attaching again would only wait again."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The session's container was lost: its guest stopped answering. "
+            "The next call starts it again."
         )
 
 
@@ -98,13 +114,16 @@ class Exchange:
         if frame.kind == wire.REPLY:
             self._outcome = read_outcome(frame.payload)
         elif frame.kind == wire.CREDIT and len(frame.payload) == wire.COUNT.size:
-            self._credit = min(self._window, self._credit + wire.COUNT.unpack(frame.payload)[0])
+            (credit,) = wire.COUNT.unpack(frame.payload)
+            if not 0 < credit <= self._window - self._credit:
+                raise wire.WireError("it gave credit for bytes that were not sent")
+            self._credit += credit
             self._room.set()
         elif frame.kind in self._sinks and frame.payload:
             self._unconsumed += len(frame.payload)
             if self._unconsumed > self._window:
                 raise wire.WireError("it sent more than it had credit for")
-            self._frames.append(frame)
+            self._queue(frame)
         else:
             raise wire.WireError("it sent a frame that was not asked for")
         self.wake()
@@ -113,6 +132,17 @@ class Exchange:
         self._arrival.set()
         if self._outcome is not None or self._channel.error:
             self.ended.set()
+
+    def _queue(self, frame: wire.Frame) -> None:
+        """A window full of tiny frames would take a hundred times its size, so they are joined."""
+        for place in (-1, -2) if len(self._frames) > _MANY_FRAMES else ():
+            last = self._frames[place]
+            if last.kind == frame.kind:
+                if len(last.payload) < _SMALL_FRAME:
+                    self._frames[place] = last._replace(payload=last.payload + frame.payload)
+                    return
+                break
+        self._frames.append(frame)
 
     async def _consume(self, frame: wire.Frame) -> None:
         if self._failure is None:
@@ -144,6 +174,7 @@ class Exchange:
                 self._room.clear()
                 await self._room.wait()
             self._credit -= len(piece)
+            await self._channel.writable.wait()  # Credit is only the guest's word that it has read.
             self.signal(wire.DATA, piece)
 
     def _give_up(self, error: BaseException) -> None:
@@ -157,7 +188,11 @@ class Channel:
     def __init__(self, write: Callable[[bytes], None], hang_up: Callable[[], None]) -> None:
         self.error: SandboxLost | None = None
         self.closed = asyncio.Event()
+        self.writable = asyncio.Event()
+        """The transport clears it while too much is waiting to be sent."""
+        self.writable.set()
         self._write, self._hang_up = write, hang_up
+        self._unread = self._silent_beats = 0
         self._decoder = wire.Decoder()
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count(1)
@@ -179,10 +214,17 @@ class Channel:
         self.check()
 
     def keep_alive(self, lease_seconds: float) -> None:
+        """Renew the lease, and tell a guest that has hung from one that waits for a program."""
+        beat = lease_seconds / 3
+        self._silent_beats = self._silent_beats + 1 if self._exchanges else 0
+        if self._silent_beats > max(_SILENT_BEATS, _SILENT_SECONDS / beat):
+            self.fail(GuestSilent())
         if self.error is None:
             self.write(wire.encode(wire.PING))
+            if self._silent_beats == _SILENT_BEATS // 2:
+                self.send({"do": "status"})
             loop = asyncio.get_running_loop()
-            self._heartbeat = loop.call_later(lease_seconds / 3, self.keep_alive, lease_seconds)
+            self._heartbeat = loop.call_later(beat, self.keep_alive, lease_seconds)
 
     def send(
         self,
@@ -201,6 +243,9 @@ class Channel:
         return exchange
 
     def write(self, data: bytes) -> None:
+        self._unread = 0 if self.writable.is_set() else self._unread + len(data)
+        if self._unread > _MAX_UNREAD:
+            self.fail(GuestFault("it does not read what it is sent"))
         if self.error is None:
             self._write(data)
 
@@ -222,6 +267,7 @@ class Channel:
             for frame in self._decoder.feed(data):
                 if frame.stream not in self._exchanges:
                     raise wire.WireError("it sent a frame that was not asked for")
+                self._silent_beats = 0
                 self._exchanges[frame.stream].accept(frame)
                 if frame.kind == wire.REPLY:
                     del self._exchanges[frame.stream]
@@ -246,6 +292,7 @@ class Channel:
             self._heartbeat.cancel()
         self._greeted.set()
         self.closed.set()
+        self.writable.set()
         for exchange in self._exchanges.values():
             exchange.wake()
         self._exchanges.clear()

@@ -1,8 +1,10 @@
 """A policy's limits and network, as this engine can keep them. Every function blocks."""
 
+import resource
 from typing import Any
 
 from docker.errors import APIError
+from docker.types import Ulimit
 
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.core.errors import EngineError, UsageError
@@ -11,16 +13,26 @@ from geode_sandbox.sandbox.engine import Engine
 OPEN_NETWORK = "geode-sandbox-open"
 
 _NO_NEIGHBOURS = {"com.docker.network.bridge.enable_icc": "false"}
+_LEAST_PID_MAX = 32768
 _LIMITS = {"MemoryLimit": "memory", "PidsLimit": "processes", "CpuCfsQuota": "CPU"}
 
 
 def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
     """An engine drops a limit that it cannot keep with only a warning, so we ask first."""
     facts = engine.facts
-    if missing := [name for key, name in _LIMITS.items() if not facts.get(key)]:
+    # Rootless Podman claims every limit, even where it has no cgroup to keep one in.
+    cgroups = facts.get("CgroupVersion"), facts.get("CgroupDriver")
+    is_powerless = facts.get("Rootless") and cgroups != ("2", "systemd")
+    if missing := [name for key, name in _LIMITS.items() if is_powerless or not facts.get(key)]:
         raise EngineError(
             f"This engine cannot limit {' or '.join(missing)}, so a container could take the whole "
-            "machine. A rootless engine needs cgroup v2, with cpu, memory and pids delegated."
+            "machine. A rootless engine needs cgroup v2 and systemd, with cpu, memory and pids "
+            "delegated."
+        )
+    if engine.name == "Podman" and policy.runtime not in (None, facts["DefaultRuntime"]):
+        raise UsageError(
+            f"Podman would ignore the runtime {policy.runtime!r} and use its default. Make that "
+            "the default in containers.conf, or use Docker."
         )
     if policy.runtime and policy.runtime not in facts["Runtimes"]:
         raise UsageError(
@@ -38,6 +50,17 @@ def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
     }
 
 
+def ulimits(engine: Engine) -> list[Ulimit]:
+    # The host's own handler would be given a core dump.
+    chosen = [Ulimit(name="core", soft=0, hard=0)]
+    if engine.name == "Podman" and not engine.facts["Rootless"]:
+        # It would ask for 2**20 of each, and fail to start where root may not raise its own limits.
+        files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**20)
+        chosen.append(Ulimit(name="nofile", soft=files, hard=files))
+        chosen.append(Ulimit(name="nproc", soft=_LEAST_PID_MAX, hard=_LEAST_PID_MAX))
+    return chosen
+
+
 def has_quota(facts: dict[str, Any]) -> bool:
     """overlay2 has one only on XFS mounted with `pquota`, which nothing short of trying shows."""
     backing = dict(facts.get("DriverStatus") or ()).get("Backing Filesystem")
@@ -46,6 +69,11 @@ def has_quota(facts: dict[str, Any]) -> bool:
 
 def open_network(engine: Engine) -> str:
     """One bridge for all open containers, on which they cannot reach each other."""
+    if engine.name == "Podman":
+        raise UsageError(
+            "Podman has no setting that keeps the containers of one bridge apart, so an open "
+            "network is refused. Use `--allow '*'`, or use Docker."
+        )
     if not _open_networks(engine):
         try:
             labels = {"geode-sandbox.network": "open"}

@@ -6,13 +6,13 @@ from contextlib import suppress
 from typing import Any, Literal, NamedTuple, cast
 
 from docker.errors import APIError, NotFound
-from docker.types import Mount, Ulimit
+from docker.types import Mount
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE, parent
-from geode_sandbox.sandbox.confinement import limits, open_network
+from geode_sandbox.sandbox.confinement import limits, open_network, ulimits
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.toolbox import GUEST_COMMAND, fill_toolbox, toolbox_mount, toolbox_name
 
@@ -53,6 +53,9 @@ class Container:
     @classmethod
     def create(cls, engine: Engine, blueprint: Blueprint) -> "Container":
         wanted = limits(engine, blueprint.policy.container)
+        if wanted["runtime"] or engine.name == "Podman":
+            # With these, a start that fails for want of the toolbox cannot be tried again.
+            fill_toolbox(engine, lambda _: None)
         try:
             return cls(engine, _create(engine, blueprint, wanted))
         except APIError as error:
@@ -144,8 +147,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         cap_add=_GUEST_CAPABILITIES if unprivileged else None,
         security_opt=None if policy.sudo and not unprivileged else ["no-new-privileges"],
         **limits,
-        # The host's own handler would be given a core dump.
-        ulimits=[Ulimit(name="core", soft=0, hard=0)],
+        ulimits=ulimits(engine),
         init=False,
         # The engine would otherwise write the whole channel to its log.
         log_config={"type": "none"},  # type: ignore[arg-type]

@@ -42,6 +42,11 @@ class Engine:
             return dict(self.api.info())
 
     @property
+    def name(self) -> str:
+        """Of the two, only Podman tells whether it is rootless in a field of its own."""
+        return "Podman" if "Rootless" in self.facts else "Docker"
+
+    @property
     def cpus(self) -> int:
         """The highest CPU limit that the engine accepts."""
         return int(self.facts["NCPU"])

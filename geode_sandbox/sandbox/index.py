@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.guest import pack, wire
-from geode_sandbox.guest.places import parent, within
+from geode_sandbox.guest.places import parent
 
 _NOT_NORMAL = re.compile(r"\0|/\.{0,2}(?:/|\Z)")
 
@@ -67,13 +67,14 @@ class Index:
     def compare(self, listing: bytes) -> tuple[list[Sighting], list[str]]:
         """Each path that the listing speaks for, and the folders that it could not see into."""
         seen: dict[str, Sighting] = {}
-        emptied, unseen = [], []
+        emptied: dict[str, None] = {}
+        unseen: set[str] = set()
         for record in pack.read_listing(listing):
             path = record.path
             if path != "/" and (path[:1] != "/" or _NOT_NORMAL.search(path)):
                 raise wire.WireError("it listed a path that is not absolute and normal")
             if record.flags & pack.UNSEEN:
-                unseen.append(path)
+                unseen.add(path)
                 continue
             above = seen[folder].after if (folder := parent(path)) in seen else self.get(folder)
             if above and not above.is_folder:
@@ -83,12 +84,18 @@ class Index:
             if record.flags & pack.TREE or (
                 path in self._folders and not stat.S_ISDIR(record.mode)
             ):
-                emptied.append(path)
+                emptied[path] = None
         for top in emptied:
             for path, entry in self.below(top):
-                if path not in seen and not any(within(path, each) for each in unseen):
+                if path not in seen and not _is_in_any(path, unseen):
                     seen[path] = Sighting(path, entry, None, 0)
-        return list(seen.values()), sorted(set(unseen))
+        return list(seen.values()), sorted(unseen)
+
+
+def _is_in_any(path: str, folders: set[str]) -> bool:
+    while folders and path not in folders and path != "/":
+        path = parent(path)
+    return path in folders
 
 
 def to_entry(record: pack.Record) -> Entry | None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Protocol
 
-from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.errors import CallFailed, UsageError
 from geode_sandbox.core.files import Item
 from geode_sandbox.guest import pack, wire
 from geode_sandbox.sandbox.workspace.landing import Landing
@@ -88,6 +88,10 @@ def land_pack(landing: Landing, files: ExitStack) -> Callable[[bytes], None]:
     unpacker = pack.Unpacker()
     current: IO[bytes] | None = None
 
+    def refuse_a_part(error: object, *_: object) -> None:
+        if current and not error:
+            raise CallFailed("A file was cut short on its way out, so it was not kept. Copy again.")
+
     def feed(data: bytes) -> None:
         nonlocal current
         for record, content in unpacker.feed(data):
@@ -99,6 +103,7 @@ def land_pack(landing: Landing, files: ExitStack) -> Callable[[bytes], None]:
             elif stat.S_ISREG(record.mode):
                 if current is None:
                     current = files.enter_context(landing.file(name, record.mode, record.mtime_ns))
+                    files.push(refuse_a_part)
                 current.write(content)
                 if not content:
                     current = None

@@ -11,7 +11,7 @@ from geode_sandbox.core.progress import Report
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest import wire
 from geode_sandbox.sandbox.attach import attach
-from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, Sink
+from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, GuestSilent, Sink
 from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.outcome import Outcome
@@ -98,6 +98,8 @@ class Sandbox:
         if self._channel and isinstance(self._channel.error, GuestFault):
             raise self._channel.error
         engine = self.container.engine
+        if self._channel and isinstance(self._channel.error, GuestSilent):
+            await engine.run(self.container.stop)
         state = (await engine.run(self.container.condition)).state
         if state == "running":
             try:
@@ -118,12 +120,23 @@ class Sandbox:
                 await engine.run(self.container.stop)
         try:
             if state != "gone":
-                await self.launch()
+                await self._relaunch()
                 return False
         except EngineError:
             if (await engine.run(self.container.condition)).state != "gone":
                 raise
         raise ContainerGone("The session's container has been removed.")
+
+    async def _relaunch(self) -> None:
+        engine = self.container.engine
+        try:
+            await self.launch()
+        except EngineError:
+            if await engine.run(lambda: engine.name) != "Podman":
+                raise
+            # It tidies up after a stop has returned, which spoils a start that follows at once.
+            await asyncio.sleep(1)
+            await self.launch()
 
     async def survey(self) -> Outcome:
         request = {"do": "survey", "user": self._user, "lease_seconds": self._policy.lease_seconds}
@@ -165,7 +178,7 @@ class Sandbox:
         timer = None
         if timeout is not None:
             timer = asyncio.get_running_loop().call_later(
-                timeout + _GRACE_SECONDS, self.channel.lose, "its guest stopped answering"
+                timeout + _GRACE_SECONDS, self.channel.fail, GuestSilent()
             )
         try:
             return await exchange.outcome()
