@@ -1,0 +1,140 @@
+"""images, images build, images save and images push."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import print_json, say
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.progress import Report
+
+if TYPE_CHECKING:
+    from geode_sandbox.sandbox.engine import Engine
+
+T = TypeVar("T")
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def list_images(context: typer.Context, json: o.Json = False) -> None:
+    """List, build, save or push our images."""
+    if context.invoked_subcommand:
+        return
+    from geode_sandbox.sandbox.images import inspect_image
+    from geode_sandbox.sandbox.recipe import BASE, TOOLBOX
+
+    def look(engine: "Engine", _: Report) -> list[dict[str, object]]:
+        return [
+            {"name": r.name, "tag": r.tag, "built": bool(inspect_image(engine, r.tag, r.name))}
+            for r in (BASE, TOOLBOX)
+        ]
+
+    rows = _with_engine(look)
+    if json:
+        print_json(rows)
+        return
+    for row in rows:
+        say(f"{row['name']:<8} {row['tag']:<40} {'built' if row['built'] else 'not built'}")
+
+
+@app.command()
+def build(json: o.Json = False) -> None:
+    """Build them now, and not at first use."""
+    from geode_sandbox.sandbox.toolbox import fill_toolbox
+
+    def work(engine: "Engine", report: Report) -> list[str]:
+        fill_toolbox(engine, report)
+        return _built(engine, report)
+
+    tags = _with_engine(work)
+    print_json({"images": tags}) if json else say(f"Ready: {' and '.join(tags)}.")
+
+
+@app.command()
+def save(file: Annotated[Path, typer.Argument(metavar="FILE")], json: o.Json = False) -> None:
+    """Write them to one file, for `docker load` on a machine with no registry or mirror."""
+    if os.path.lexists(file) and not file.is_file():
+        raise UsageError(f"{file} is not a regular file. Name the file to write.")
+    if not os.access(file.parent, os.W_OK):
+        raise UsageError(f"{file.parent} is missing or cannot be written. Name another file.")
+
+    def work(engine: "Engine", report: Report) -> list[str]:
+        tags = _built(engine, report)
+        report(f"Writing {file}")
+        # docker writes beside the file and renames, so a save that fails leaves an old one whole.
+        _docker(engine, report, f"Writing {file} failed", "save", f"--output={file}", *tags)
+        return tags
+
+    tags = _with_engine(work)
+    if json:
+        print_json({"images": tags, "path": str(file)})
+        return
+    say(f"Wrote {' and '.join(tags)}.\nOn the other machine, run: docker load -i {file.name}")
+
+
+@app.command()
+def push(
+    repository: Annotated[str, typer.Argument(metavar="REPOSITORY", help="HOST[:PORT]/PATH")],
+    json: o.Json = False,
+) -> None:
+    """Push them as REPOSITORY/NAME:HASH, with the logins of `docker login`."""
+    from geode_sandbox.sandbox.images import IMAGE_NAME
+
+    repository = repository.rstrip("/")
+    if not IMAGE_NAME.fullmatch(repository):
+        raise UsageError(f"{repository!r} is not a repository. Write it as HOST[:PORT]/PATH.")
+
+    def work(engine: "Engine", report: Report) -> dict[str, str]:
+        names = {tag: f"{repository}/{tag.partition('/')[2]}" for tag in _built(engine, report)}
+        for tag, name in names.items():
+            summary = f"Pushing {name} failed. Check the name, and `docker login`"
+            _docker(engine, report, summary, "tag", tag, name)
+            try:
+                _docker(engine, report, summary, "push", name)
+            finally:
+                if name != tag:
+                    engine.api.remove_image(name)
+        return names
+
+    names = _with_engine(work)
+    if json:
+        print_json({"images": list(names.values())})
+        return
+    say("Pushed. On the other machine, run:")
+    for tag, name in names.items():
+        say(f"  docker pull {name} && docker tag {name} {tag}")
+
+
+def _built(engine: "Engine", report: Report) -> list[str]:
+    from geode_sandbox.sandbox.images import built_image
+    from geode_sandbox.sandbox.recipe import BASE, TOOLBOX
+
+    for recipe in (BASE, TOOLBOX):
+        built_image(engine, recipe, report)
+    return [BASE.tag, TOOLBOX.tag]
+
+
+def _docker(engine: "Engine", report: Report, summary: str, *arguments: str) -> None:
+    from geode_sandbox.sandbox.engine import failure
+    from geode_sandbox.sandbox.programs import ProgramFailed, run_program
+
+    try:
+        run_program(engine.command(*arguments), report)
+    except ProgramFailed as error:
+        raise failure(summary, str(error)) from error
+
+
+def _with_engine(work: Callable[["Engine", Report], T]) -> T:
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.core.events import reporter
+    from geode_sandbox.sandbox.engine import connect
+
+    engine = connect()
+    with Progress() as progress:
+        return drive(engine.run(work, engine, reporter(progress)))

@@ -1,0 +1,95 @@
+"""What the workload can see and do. `doctor` runs this file's text inside the container.
+
+It runs in the toolbox's Python, so it works in any image. It only reports: the host judges.
+"""
+
+import _socket
+import ctypes
+import json
+import os
+import resource
+import stat
+import sys
+from contextlib import suppress
+
+_CGROUP = "/sys/fs/cgroup"
+
+
+def _read(*paths: str) -> bytes:
+    for path in paths:
+        with suppress(OSError), open(path, "rb") as file:
+            return file.read()
+    return b""
+
+
+def _can_open(path: str) -> bool:
+    try:
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+def _number(*names: str) -> int | None:
+    words = _read(*(f"{_CGROUP}/{name}" for name in names)).split()
+    return int(words[0]) if words and words[0].isdigit() else None
+
+
+def _cpus() -> float | None:
+    quota = _number("cpu.max", "cpu/cpu.cfs_quota_us")
+    period = _read(f"{_CGROUP}/cpu.max", f"{_CGROUP}/cpu/cpu.cfs_period_us").split()
+    return quota / int(period[-1]) if quota else None
+
+
+def _sockets() -> list[str]:
+    mounts = [line.split()[4].decode() for line in _read("/proc/self/mountinfo").splitlines()]
+    usual = [os.path.join(top, name) for top, _, names in os.walk("/run") for name in names]
+    paths = filter(os.path.exists, {*mounts, *usual})
+    return sorted(path for path in paths if stat.S_ISSOCK(os.stat(path).st_mode))
+
+
+def _answer(port: int, request: str) -> str:
+    """The status line that a port on the container's loopback gives."""
+    connection = _socket.socket()
+    connection.settimeout(30)
+    try:
+        connection.connect(("127.0.0.1", port))
+        connection.sendall(f"{request} HTTP/1.1\r\nHost: doctor\r\n\r\n".encode())
+        return connection.recv(100).decode(errors="replace").partition(" ")[2][:3]
+    except OSError:
+        return ""
+    finally:
+        connection.close()
+
+
+def probe(proxy_port: int, host_port: int) -> dict[str, object]:
+    lines = _read("/proc/self/status").decode().splitlines()
+    status = {line.partition(":")[0]: line.partition(":")[2].strip() for line in lines}
+    scratch = (each.path for each in os.scandir("/.geode-run") if each.is_file())
+    variables = "/proc/self/environ", "/proc/1/environ"  # gVisor shows anyone the second.
+    server, disk = f"host.docker.internal:{host_port}", os.statvfs("/workspace")
+    _answer(host_port, "GET /")
+    return {
+        "uid": os.getuid(),
+        "groups": [os.getgid(), *os.getgroups()],
+        "capabilities": int(status["CapEff"], 16) | int(status["CapPrm"], 16),
+        "no_new_privileges": ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) == 1,  # PR_GET_NO_NEW_PRIVS
+        "interfaces": [name for _, name in _socket.if_nameindex()],
+        "answers": [
+            _answer(proxy_port, request)
+            for request in (f"GET http://{server}/", f"CONNECT {server}")
+        ],
+        "sockets": _sockets(),
+        # In hex, or the host would redact a key before it could be noticed.
+        "readable": b"\0".join(map(_read, (*variables, *scratch))).hex(),
+        "guest_files": list(filter(_can_open, ("/proc/1/mem", "/proc/1/fd/0", "/proc/1/fd/1"))),
+        "memory": _number("memory.max", "memory/memory.limit_in_bytes"),
+        "pids": _number("pids.max", "pids/pids.max"),
+        "cpus": _cpus(),
+        "file_size": resource.getrlimit(resource.RLIMIT_FSIZE)[1],
+        "free": disk.f_bavail * disk.f_frsize,
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps(probe(*map(int, sys.argv[1:]))))
