@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from statistics import median
@@ -64,6 +64,6 @@ async def _turn(opening: AbstractAsyncContextManager[Session]) -> float:
         return time.perf_counter() - began
 
 
-def _replay(path: Path, steps: list[dict[str, list[dict[str, object]]]]) -> str:
+def _replay(path: Path, steps: Sequence[object]) -> str:
     path.write_text("".join(json.dumps(line) + "\n" for line in [*steps, *[{"text": "Done."}] * 9]))
     return f"replay/{path}"

@@ -211,14 +211,16 @@ async def _running(
 async def _close(
     records: Records, wiring: Wiring | None, sandbox: Sandbox | None, was_new: bool
 ) -> None:
-    """Whatever has failed, no container outlives its lease, and no half-made session is listed."""
+    """Whatever has failed, no container is left running, and no half-made session is listed."""
     record = records.record
     if wiring:
         try:
             with suppress(EngineError):  # `resume` finds what this would have.
                 await wiring.recorder.finish()
         except StorageError:
-            await _leave_unrecorded(wiring.recorder)
+            # Only the container has the changes that could not be stored, so it is not removed.
+            with suppress(EngineError):
+                await wiring.recorder.sandbox.stop()
             return
     is_recorded = sandbox is not None and sandbox.container.id == record.container
     keep = is_recorded and (record.options["keep"] or (wiring is None and not was_new))
@@ -239,12 +241,3 @@ async def _close(
             for receipt in records.log.unfinished():
                 give_up(records.log, receipt)
             records.update(is_open=False, container="")
-
-
-async def _leave_unrecorded(recorder: Recorder) -> None:
-    """Only the container has what could not be stored, so it is kept for `resume` or `gc`."""
-    if recorder.owes_an_outcome:
-        recorder.sandbox.disconnect()  # The guest remembers it for as long as the lease.
-    else:
-        with suppress(EngineError):
-            await recorder.sandbox.stop()

@@ -137,6 +137,9 @@ class Provisioner:
             raise GuestFault(error) from error
         survey = Survey(list(outcome.scope), outcome.listing)
         save_survey(self._records.state, self._survey_key(image), survey)
+        # The walk leaves tens of megabytes of cached inodes charged to the container.
+        await sandbox.stop()
+        await sandbox.launch()
         return survey
 
     def _survey_key(self, image: str) -> str:

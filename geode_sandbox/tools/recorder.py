@@ -35,11 +35,6 @@ class Recorder:
         # A caller holds these very objects, and must see them close however much later that is.
         self._in_flight: list[Receipt] = []
 
-    @property
-    def owes_an_outcome(self) -> bool:
-        """Whether a call was sent whose outcome is not on record."""
-        return any(each.state == "dispatched" for each in self._in_flight)
-
     async def run(self, receipt: Receipt, order: Order) -> Receipt | None:
         """Gives the closed receipt, or None where a path has moved and nothing ran.
 

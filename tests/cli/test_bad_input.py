@@ -133,12 +133,10 @@ def test_a_patch_that_a_full_disk_cuts_short_is_an_error(home, small_disk):
 
 def test_a_disk_that_fills_during_a_run(run, small_disk, tmp_path):
     model = write_replay(tmp_path / "r", ["head -c 4000000 /dev/urandom > big"], "done")
-    (tmp_path / "p.toml").write_text('extends = "untrusted"\ncontainer.lease_seconds = 5')
-    done = run("-m", model, "--policy", tmp_path / "p.toml")
+    done = run("-m", model)
     assert done.returncode == 4, done.stderr
     assert "free some space" in done.stderr and "Traceback" not in done.stderr
-    # The guest holds the outcome that could not be stored, until its lease is over.
-    wait_for(lambda: not own_containers(running=True))
+    assert not own_containers(running=True)
     subprocess.run(["mount", "-o", "remount,size=32m", small_disk], check=True)
     resumed = json.loads(gsb("resume", "--json").stdout)
     assert resumed["changed"] == [{"path": "/workspace/big", "kind": "created"}]

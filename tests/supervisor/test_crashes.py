@@ -244,7 +244,7 @@ async def test_with_a_full_disk_a_call_whose_checkpoint_cannot_be_stored_does_no
     assert (read_from(session.id, COUNT), mock.refusals) == ("1\n3\n", [])
 
 
-async def test_an_outcome_that_a_full_disk_kept_off_the_record_is_collected_later(disk):
+async def test_changes_that_a_full_disk_kept_off_the_record_are_found_later(disk):
     command = "echo x >> count; until [ -e /tmp/go ]; do sleep 0.05; done; echo printed"
     with MockChat([bash(command), {"text": "done"}]) as mock:
         options = {"image": busybox(), "model": mock.spec, "base_url": mock.url}
@@ -254,12 +254,13 @@ async def test_an_outcome_that_a_full_disk_kept_off_the_record_is_collected_late
             disk.fill()
             docker("exec", killing.container_of(session.id), "touch", "/tmp/go")
             assert (await turn).status == "checkpoint_failed"
+        assert containers_of(session.id, running=True) == []
         disk.free()
         async with Session.resume(session.id) as session:
-            assert (await session.run()).status == "completed"
-            assert [(r.state, r.output) for r in session.receipts] == [("committed", "printed\n")]
+            assert (await session.run()).status == "unverified"
+            assert [receipt.state for receipt in session.receipts] == ["uncertain"]
             assert b"+x\n" in await session.diff()
-    assert "printed" in mock.results()[0] and containers_of(session.id) == []
+    assert "count (created)" in mock.results()[0] and containers_of(session.id) == []
 
 
 async def test_the_model_gets_an_outcome_that_was_stored_at_the_second_try(disk):
