@@ -6,7 +6,7 @@ import stat
 from collections.abc import Callable
 
 from . import pack, scan
-from .places import WORKSPACE, parent
+from .places import WORKSPACE, near, parent
 
 Inode = tuple[int, int]
 
@@ -50,7 +50,7 @@ class Look:
 
     def _path(self, path: str, flags: int) -> os.stat_result | None:
         try:
-            status = os.lstat(path)
+            status = os.lstat(near(path))
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
                 self.records.append(pack.encode(path))

@@ -18,3 +18,11 @@ def within(path: str, folder: str) -> bool:
 
 def parent(path: str) -> str:
     return path.rpartition("/")[0] or "/"
+
+
+def near(path: str) -> str:
+    """The same path, from the workspace, which is the guest's and its workers' own folder.
+
+    Where the root is on FUSE, each path that starts there costs a round trip to its daemon.
+    """
+    return f".{path[len(WORKSPACE) :]}" if within(path, WORKSPACE) else path

@@ -16,6 +16,7 @@ from typing import NoReturn
 from . import linux, loop
 from .account import Account
 from .link import Interrupted
+from .scan import proc
 
 _RLIMIT_LOCKS = 10
 _TAG_LINE = b"Max file locks"
@@ -54,6 +55,8 @@ class Processes:
         self._children: dict[int, Child] = {}
         self._residents = {1}
         self._refused_forks = 0
+        self._load = os.open("/proc/loadavg", os.O_RDONLY)
+        self._newest_when_empty: int | None = None
         counters = [path for path in _MEMORY_EVENTS if os.path.exists(path)]
         self._memory_events = os.open(counters[0], os.O_RDONLY) if counters else None
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
@@ -83,8 +86,15 @@ class Processes:
         return self._children[pid]
 
     def running(self) -> list[int]:
-        pids = {int(name) for name in os.listdir("/proc") if name.isdigit()}
-        return sorted(pids - self._residents)
+        # Most calls start nothing, and the newest pid shows that for a tenth of a listing's cost.
+        newest = int(os.pread(self._load, 128, 0).split()[-1])
+        if newest == self._newest_when_empty:
+            return []
+        pids = {int(name) for name in os.listdir(proc()) if name.isdigit()} - self._residents
+        # A runtime that does not count pids there gives one below those of our own children.
+        is_counted = newest >= max(self._residents) > 1
+        self._newest_when_empty = newest if is_counted and not pids else None
+        return sorted(pids)
 
     def tagged(self, tag: int | None) -> list[int]:
         mine = (pid for pid in self.running() if tag is None or _tag_of(pid) == tag)
@@ -240,7 +250,7 @@ def _send(pid: int, number: int) -> None:
 
 def _read(pid: int, name: str) -> bytes:
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+        with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=proc()), "rb", 0) as file:
             return file.readall()
     except OSError:
         return b""

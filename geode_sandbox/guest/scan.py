@@ -1,18 +1,25 @@
 """Reading the state of paths, and the content of files, with the guest's own rights."""
 
+import functools
 import os
 import stat
 from collections.abc import Callable, Container, Iterator
 
 from . import pack, wire
-from .places import UNRECORDED
+from .places import UNRECORDED, near
 
 Found = tuple[str, os.stat_result | None]
 
 
+@functools.cache
+def proc() -> int:
+    """A descriptor of /proc, for the reason that `near` gives. A worker must not use it."""
+    return os.open("/proc", os.O_RDONLY)
+
+
 def look(path: str) -> os.stat_result | None:
     try:
-        return os.lstat(path)
+        return os.lstat(near(path))
     except OSError:
         return None
 
@@ -29,14 +36,17 @@ def walk(
         folder = folders.pop()
         entering(folder)
         try:
-            with os.scandir(folder) as entries:
-                found = [entry for entry in entries if entry.path not in skip]
+            with os.scandir(near(folder)) as entries:
+                found = list(entries)
         except (FileNotFoundError, NotADirectoryError):
             continue
         except OSError:
             yield folder, None
             continue
+        lead = folder.rstrip("/") + "/"
         for entry in found:
+            if (path := lead + entry.name) in skip:
+                continue
             try:
                 status = entry.stat(follow_symlinks=False)
             except FileNotFoundError:
@@ -45,8 +55,8 @@ def walk(
                 yield folder, None
                 continue
             if stat.S_ISDIR(status.st_mode):
-                folders.append(entry.path)
-            yield entry.path, status
+                folders.append(path)
+            yield path, status
 
 
 def record(
@@ -80,13 +90,13 @@ def open_exactly(path: str) -> tuple[int, os.stat_result] | None:
     pinned without opening what it names, and opened only once it is known to lead nowhere else.
     """
     try:
-        pinned = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        pinned = os.open(near(path), os.O_PATH | os.O_NOFOLLOW)
     except OSError:
         return None
     try:
-        status, handle = os.fstat(pinned), f"/proc/self/fd/{pinned}"
-        if stat.S_ISREG(status.st_mode) and os.readlink(handle) == path:
-            return os.open(handle, os.O_RDONLY | os.O_NONBLOCK), status
+        status, handle = os.fstat(pinned), f"self/fd/{pinned}"
+        if stat.S_ISREG(status.st_mode) and os.readlink(handle, dir_fd=proc()) == path:
+            return os.open(handle, os.O_RDONLY | os.O_NONBLOCK, dir_fd=proc()), status
     except OSError:
         return None
     finally:

@@ -2,9 +2,11 @@
 
 bash reads one line for each call from its stdin, so there is no loop for `break` to leave. The
 command is in a file, its output goes to a FIFO, and its exit code comes back on descriptor 9.
+Descriptor 8 is /dev/null, kept open because opening it again for each call is slow on FUSE.
 """
 
 import fcntl
+import functools
 import os
 import re
 import sys
@@ -24,6 +26,7 @@ _OUTPUT = f"{SCRATCH}/output"
 _STATE = f"{SCRATCH}/state"
 _STARTUP = f"{SCRATCH}/startup"
 _WHOLE = b"#whole\n"
+_QUICK_SECONDS = 0.001
 _STALL_SECONDS = 0.05
 
 # In POSIX mode `unset`, `set`, `trap` and `exec` win over functions of the same name. The command
@@ -39,12 +42,12 @@ __geode_save() {{
 readonly -f __geode_save
 readonly __g='{{
   \builtin ulimit -Sx $__t; \builtin trap __geode_save EXIT; \exec >|{_OUTPUT} 2>&1
-  {{ \builtin source {_COMMAND}; }} </dev/null 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&-
+  {{ \builtin source {_COMMAND}; }} <&8 8>&- 9>&-
   {{ __t=$?; POSIXLY_CORRECT=1; \trap - DEBUG ERR RETURN EXIT
-     \set +abefkmuvxCEHPT -Bh +o pipefail +o history; \unset -f builtin exec; }} &>/dev/null
-  \exec &>/dev/null; \builtin echo "$__t" >&9 || \exit "$__t"
+     \set +abefkmuvxCEHPT -Bh +o pipefail +o history; \unset -f builtin exec; }} >&8 2>&8
+  \exec >&8 2>&8; \builtin echo "$__t" >&9 || \exit "$__t"
   \trap - {{1..31}} {{34..64}}
-  for __t in /proc/self/fd/*; do __t=${{__t##*/}}; [[ $__t == ? ]] || \exec {{__t}}>&-; done
+  for __t in /proc/self/fd/*; do __t=${{__t##*/}}; [[ $__t == [01289] ]] || \exec {{__t}}>&-; done
   __geode_save; \builtin ulimit -Sx 999999999999 || \exit
 }}'
 shopt -s expand_aliases
@@ -79,7 +82,9 @@ class _Bash:
         self.codes, codes = os.pipe()
         null = os.open(os.devnull, os.O_RDWR)
         try:
-            self.child = processes.start(become_bash, {0: lines, 1: null, 2: null, 9: codes})
+            self.child = processes.start(
+                become_bash, {0: lines, 1: null, 2: null, 8: null, 9: codes}
+            )
         except OSError:
             self.close()
             raise
@@ -164,6 +169,10 @@ class Shell:
         bash = self._bash
         sources = [bash.codes]
         wide = False
+        # A quick command's output waits in the FIFO, which saves waking up for each piece of it.
+        await stream.wait(read=sources, deadline=time.monotonic() + _QUICK_SECONDS)
+        if (code := bash.exit_code()) is not None:
+            return code
         while True:
             ready = await stream.wait(
                 lambda: bash.child.code is not None,
@@ -201,9 +210,9 @@ class Shell:
 
     def _open_fifo(self) -> int:
         with suppress(FileNotFoundError):
-            return os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+            return _open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
         self._make_fifo()  # A root workload has removed it.
-        return os.open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
+        return _open(_OUTPUT, os.O_RDONLY | os.O_NONBLOCK)
 
     def _make_fifo(self) -> None:
         with suppress(FileNotFoundError):
@@ -216,8 +225,17 @@ async def _ended(bash: _Bash) -> None:
     await loop.wait(lambda: bash.child.code is not None, deadline=time.monotonic() + 1)
 
 
+@functools.cache
+def _scratch() -> int:
+    return os.open(SCRATCH, os.O_RDONLY)
+
+
+def _open(path: str, flags: int) -> int:
+    return os.open(path.removeprefix(f"{SCRATCH}/"), flags, 0o644, dir_fd=_scratch())
+
+
 def _write(path: str, data: bytes) -> None:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o644)
+    descriptor = _open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW)
     with open(descriptor, "wb", buffering=0) as file:
         if file.write(data) != len(data):
             raise OSError(f"{SCRATCH} is full")

@@ -42,6 +42,7 @@ class Workload:
         self.epoch = request["epoch"] or time.time_ns() - 20_000_000
         self.account = account.find(request["user"])
         self._made = account.settle_in(self.account, request["own_workspace"])
+        os.chdir(WORKSPACE)
         scope = {*request["scope"], WORKSPACE, "/tmp", self.account.home}
         self._scope = [
             path for path in scope if not any(top != path and within(path, top) for top in scope)

@@ -29,6 +29,9 @@ class Database:
             )
             self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._connection.execute("PRAGMA fullfsync = ON")
+            if durable:
+                # A commit that lengthens the log takes twice as long as one that reuses it.
+                self._connection.execute("PRAGMA wal_autocheckpoint = 128")
         if self._version() != len(migrations):
             self._migrate(migrations)
 

@@ -33,7 +33,6 @@ from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.setting_up import set_up
 from geode_sandbox.supervisor.wiring import Watchers, Wiring, prepare
 from geode_sandbox.tools.closer import give_up
-from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.tracker import Tracker
 
 Provide = Callable[[Opener], Awaitable[tuple[Sandbox, Tracker]]]

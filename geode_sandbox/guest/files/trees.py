@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 
 from .. import pack, scan, wire
+from ..places import near
 from .job import Job, Refusal, open_regular
 from .writing import make_parents, outdate_bytecode
 
@@ -95,12 +96,12 @@ class _Placer:
         if self._file is None:
             self._replaced = None
             try:
-                self._file = os.open(path, _CREATE, record.mode & 0o777)
+                self._file = os.open(near(path), _CREATE, record.mode & 0o777)
             except FileExistsError:
                 # A new file, so that nothing is written through a link of either kind.
                 self._replaced = os.lstat(path)
                 self._remove(path)
-                self._file = os.open(path, _CREATE, record.mode & 0o777)
+                self._file = os.open(near(path), _CREATE, record.mode & 0o777)
         if not content:
             if record.mode & 0o7000:
                 os.fchmod(self._file, stat.S_IMODE(record.mode))
