@@ -8,7 +8,7 @@ import pytest
 
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
-from tests.cli.commands import own_containers, snapshot, wait_for
+from tests.cli.commands import own_containers, snapshot
 from tests.helpers import COMMAND, gsb, make_repo, write_replay
 from tests.mocks.chat import MockChat
 
