@@ -1,11 +1,13 @@
 """A project's own config. It counts only once trusted, and even then it can only narrow."""
 
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
 
+from geode_sandbox.config.folders import config_folder, state_folder
 from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.project_folder import FOLDER, ProjectFolder, read_project_folder
@@ -38,6 +40,17 @@ def narrowed(policy: Policy, repo: Path, notify: Callable[[str], None]) -> Polic
     if ignored:
         notify(f"{path} can only narrow the policy, so this is ignored: {', '.join(ignored)}.")
     return policy
+
+
+def without_our_folders(policy: Policy, repo: Path) -> Policy:
+    """They hold our keys and settings, so a repo that they lie in neither gives nor takes them."""
+    root = Path(os.path.realpath(repo))
+    ours = (Path(os.path.realpath(folder)) for folder in (config_folder(), state_folder()))
+    inside = (folder.relative_to(root).as_posix() for folder in ours if root in folder.parents)
+    if not (lines := [re.sub(r"([\\*?\[ ])", r"\\\1", f"/{path}") for path in inside]):
+        return policy
+    lists = {key: getattr(policy.workspace, key) + lines for key in ("exclude", "protect")}
+    return policy.overridden({"workspace": lists})
 
 
 def ignored_project_files(repo: Path) -> list[Path]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from geode_sandbox.agent import telling
 from geode_sandbox.config.policy import NetworkPolicy, Policy
-from geode_sandbox.config.project import narrowed
+from geode_sandbox.config.project import narrowed, without_our_folders
 from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.core.tasks import in_thread, to_the_end
@@ -51,6 +51,7 @@ async def start(
             folder, url = await locate(repo, engine, state, clones, emit)
             if folder and not url:
                 policy = narrowed(policy, folder, lambda text: emit(Notice(text)))
+                policy = without_our_folders(policy, folder)
             found, receipt = await gather(engine, state, options.image, folder, policy, emit), None
             if options.setup:
                 launch = partial(_setup_session, watchers)
@@ -161,12 +162,15 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
         secrets=original.secrets,
         forked_from=original.id,
     )
-    provide = partial(
-        Opener.fork,
-        parent=parent.records,
-        container=parent.recorder.sandbox.container,
-        known=parent.recorder.closer.tracker,
-    )
+
+    async def provide(opener: Opener) -> tuple[Sandbox, Tracker]:
+        # First: a fork that had the files but no conversation would start the task over.
+        parent.agent.bequeath(record.id)
+        recorder = parent.recorder
+        return await opener.fork(
+            parent.records, recorder.sandbox.container, recorder.closer.tracker
+        )
+
     with SessionLock(state, record.id):
         Sessions(state).add(record)
         records = Records(state, record)
@@ -175,7 +179,6 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
             ModelLoader(options, eager=False) as loader,
             _running(records, parent.watchers, loader, provide) as wiring,
         ):
-            wiring.agent.inherit(parent.agent)
             yield wiring
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, SUPERVISOR, Target, parse_rule
 from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import TOOL_NAMES, Policy, load_policy
-from geode_sandbox.config.project import narrowed
+from geode_sandbox.config.project import narrowed, without_our_folders
 from geode_sandbox.sandbox.workspace.patterns import Patterns
 
 OPERATOR = load_policy("untrusted").overridden(
@@ -124,3 +124,12 @@ def test_the_result_is_never_wider_than_the_operators_policy(operator, project):
     before, after = powers(operator), powers(result)
     assert [key for key in before if after[key] > before[key]] == []
     assert result.container.runtime == operator.container.runtime
+
+
+def test_our_own_folders_are_neither_copied_from_a_repo_nor_applied_to_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEODE_SANDBOX_HOME", str(tmp_path / "ci/home [1]"))
+    workspace = without_our_folders(OPERATOR, tmp_path).workspace
+    assert Patterns(workspace.exclude).covers("ci/home [1]/state/secrets.key")
+    assert Patterns(workspace.protect).covers("ci/home [1]/config.toml")
+    assert not Patterns(workspace.exclude).covers("ci/other")
+    assert without_our_folders(OPERATOR, tmp_path / "elsewhere") == OPERATOR
