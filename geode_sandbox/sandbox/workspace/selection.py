@@ -9,6 +9,30 @@ from geode_sandbox.sandbox.workspace.paths import fold, parents, relative
 from geode_sandbox.sandbox.workspace.patterns import Patterns
 
 
+class _Protection:
+    def __init__(self, lines: list[str]) -> None:
+        self._lines, self._patterns = lines, Patterns(lines)
+
+    def holds(self, path: str, change: Change) -> bool:
+        if self._patterns.covers(fold(path)):
+            return True
+        # A symlink in a folder's place would supply all that is below that folder.
+        return bool(change.after and change.after.is_link) and (
+            self._holds_all_of(path)
+            or any(line.lstrip("/").startswith(fold(path) + "/") for line in self._lines)
+        )
+
+    def within(self, folder: str) -> "_Protection":
+        """Naming a folder lifts only the lines for all of it, so no added line can lift another."""
+        if folder == WORKSPACE or not self._holds_all_of(folder):
+            return self
+        return _Protection([n for n in self._lines if not _Protection([n])._holds_all_of(folder)])
+
+    def _holds_all_of(self, folder: str) -> bool:
+        # Only a wildcard or a rule for the folder can match a name that no file can have.
+        return self._patterns.covers(f"{fold(folder)}/\0")
+
+
 def select(
     changes: Sequence[Change], *, only: Sequence[str], protect: Sequence[str]
 ) -> tuple[list[Change], list[Change]]:
@@ -17,23 +41,9 @@ def select(
     To release a protected path, `only` must name it, or a folder that is protected as a whole.
     `--only .` or `--only src` is no sign that the user has noticed it.
     """
-    patterns = [fold(pattern) for pattern in protect]
-    protected = Patterns(patterns)
-
-    def is_whole_folder_protected(folder: str) -> bool:
-        # Only a wildcard or a rule for the folder can match a name that no file can have.
-        return protected.covers(f"{fold(folder)}/\0")
-
-    def is_protected(path: str, change: Change) -> bool:
-        if protected.covers(fold(path)):
-            return True
-        # A symlink in a folder's place would supply all that is below that folder.
-        return bool(change.after and change.after.is_link) and (
-            is_whole_folder_protected(path)
-            or any(pattern.lstrip("/").startswith(fold(path) + "/") for pattern in patterns)
-        )
-
+    protection = _Protection([fold(pattern) for pattern in protect])
     named = {_normalise(name): name for name in only}
+    within = {name: protection.within(name) for name in named}
     unmatched = dict(named)
     chosen: list[Change] = []
     held_back: list[Change] = []
@@ -44,11 +54,10 @@ def select(
             continue
         for name in names:
             unmatched.pop(name, None)
-        released = any(
-            name == path or (name != WORKSPACE and is_whole_folder_protected(name))
-            for name in names
+        is_held = protection.holds(path, change) and all(
+            name != path and within[name].holds(path, change) for name in names
         )
-        (held_back if not released and is_protected(path, change) else chosen).append(change)
+        (held_back if is_held else chosen).append(change)
     if unmatched:
         raise UsageError(
             f"The session changed nothing at {', '.join(map(repr, unmatched.values()))}. "

@@ -237,6 +237,11 @@ def test_a_protected_path_is_held_back_unless_it_is_named(only, chosen, held_bac
     assert selected(after, only) == (chosen, held_back)
 
 
+def test_protecting_a_whole_folder_does_not_release_what_another_line_protects():
+    after = dict.fromkeys(["src/.envrc", "src/a"], b"")
+    assert selected(after, ["src"], [".envrc", "src/**"]) == (["src/a"], ["src/.envrc"])
+
+
 def test_a_symlink_in_place_of_a_protected_folder_is_held_back():
     after = dict.fromkeys([".github", "ci", "other"], Link("x"))
     assert selected(after) == (["other"], [".github", "ci"])
