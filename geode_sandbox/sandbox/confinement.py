@@ -39,6 +39,12 @@ def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
             f"The engine has no runtime {policy.runtime!r}. Install it and register it with the "
             f"engine, or set container.runtime to one of: {', '.join(facts['Runtimes'])}."
         )
+    if policy.user != "sandbox" and _is_gvisor(facts, policy.runtime):
+        raise UsageError(
+            "Under gVisor a root workload can kill the guest and write to its channel, so only "
+            'container.user = "sandbox" runs there. --setup runs as root: use an image that has '
+            "the dependencies, or --allow pip."
+        )
     return {
         "mem_limit": policy.memory,
         "memswap_limit": policy.memory,
@@ -48,6 +54,13 @@ def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
         # A quota covers the container's own layer. The guest watches the volumes, in any case.
         "storage_opt": {"size": str(policy.disk)} if has_quota(facts) else None,
     }
+
+
+def _is_gvisor(facts: dict[str, Any], runtime: str | None) -> bool:
+    """It may be the engine's default, and be registered under any name."""
+    name = runtime or facts.get("DefaultRuntime")
+    entry = (facts.get("Runtimes") or {}).get(name) or {}
+    return any("runsc" in str(each) for each in (name, entry.get("path"), entry.get("runtimeType")))
 
 
 def ulimits(engine: Engine) -> list[Ulimit]:

@@ -125,6 +125,16 @@ def test_a_rootless_engine_with_no_cgroup_is_refused_whatever_it_claims(monkeypa
         limits(engine, choose_policy("untrusted").container)
 
 
+@pytest.mark.parametrize(("default", "chosen"), [("runc", "safe"), ("safe", None)])
+def test_a_root_workload_is_refused_under_gvisor(monkeypatch, default, chosen):
+    engine = connect()
+    gvisor = {"Runtimes": {"safe": {"path": "/usr/bin/runsc"}}, "DefaultRuntime": default}
+    monkeypatch.setattr(engine, "facts", engine.facts | gvisor)
+    assert limits(engine, choose_policy("untrusted", runtime=chosen).container)["runtime"] == chosen
+    with pytest.raises(UsageError, match="Under gVisor a root workload"):
+        limits(engine, choose_policy("benchmark", runtime=chosen).container)
+
+
 def test_what_podman_would_silently_ignore_is_refused(monkeypatch):
     engine = connect()
     podman = {"Rootless": False, "Runtimes": {"runsc": {}}, "DefaultRuntime": "crun"}
