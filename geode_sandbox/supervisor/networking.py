@@ -5,7 +5,6 @@ import base64
 import hashlib
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -80,17 +79,27 @@ def redactor_for(secrets: Iterable[Secret], packages: Iterable[PackageAccess] = 
 
 
 async def find_packages(
-    engine: Engine, clients: Iterable[str], image_is_ours: bool, required: Iterable[str] = ()
+    engine: Engine,
+    clients: Iterable[str],
+    image_is_ours: bool,
+    required: Iterable[str] = (),
+    emit: Observer | None = None,
 ) -> dict[str, PackageAccess]:
-    """A client that the host lacks is left out, unless it is required."""
+    """A client that the host lacks or cannot use is left out, unless it is required."""
 
     async def find(client: str) -> None:
+        from geode_sandbox.sandbox.packages.asking import NoClient
         from geode_sandbox.sandbox.packages.finding import package_access
 
-        with suppress(*() if client in required else (GeodeError,)):
+        try:
             found[client] = await engine.run(
                 package_access, client, image_is_ours=image_is_ours, engine=engine
             )
+        except GeodeError as error:
+            if client in required:
+                raise
+            if emit and not isinstance(error, NoClient):
+                emit(Notice(f"{client}'s package hosts are left out. {error}"))
 
     found: dict[str, PackageAccess] = {}
     await asyncio.gather(*(find(each) for each in PACKAGE_CLIENTS if each in clients))

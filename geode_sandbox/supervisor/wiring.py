@@ -84,7 +84,8 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
     # A session must open again, for `undo` or `gc`, even where the host has lost a client.
     required = () if record.epoch or options.is_setup else clients
-    packages = await networking.find_packages(engine, clients, options.image == BASE.name, required)
+    is_ours = options.image == BASE.name
+    packages = await networking.find_packages(engine, clients, is_ours, required, emit)
     secrets = networking.opened_secrets(policy, record.secrets)
     redactor = records.log.redactor = networking.redactor_for(secrets, packages.values())
     journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))

@@ -20,6 +20,7 @@ from geode_sandbox.sandbox.packages.sources import (
     add_upstream,
     is_web,
     parse_source,
+    url_for_container,
 )
 from geode_sandbox.sandbox.recipe import BASE, SUITE
 
@@ -38,7 +39,8 @@ def apt_access(engine: Engine, *, image_is_ours: bool) -> PackageAccess:
         mirrors = _debian_mirrors(entries, own)
         sources += [source for source, _ in mirrors] or own
         if mirrors:
-            text = "".join(f"deb {source.url} {suite} main\n" for source, suite in mirrors)
+            urls = ((url_for_container(source, "apt"), suite) for source, suite in mirrors)
+            text = "".join(f"deb {url} {suite} main\n" for url, suite in urls)
             access.files["sources.list"] = text
             lines += [
                 f'Dir::Etc::sourcelist "{SCRATCH}/sources.list";',

@@ -8,6 +8,10 @@ from geode_sandbox.core.errors import UsageError
 WAIT_SECONDS = 60
 
 
+class NoClient(UsageError):
+    """The host neither has this client nor says where its packages come from."""
+
+
 def ask(*command: str) -> subprocess.CompletedProcess[str] | None:
     """None if there is no such program. What it prints can hold a password, so never show it."""
     try:
@@ -38,8 +42,8 @@ def settings_text(path: str | Path) -> str:
         return ""
 
 
-def not_configured(client: str) -> UsageError:
-    return UsageError(
+def not_configured(client: str) -> NoClient:
+    return NoClient(
         f"`--allow {client}` stands for the hosts that {client} uses on this machine, which has "
         f"neither {client} nor a source configured for it. Set {client} up here, or name each "
         "host with --allow HOST."

@@ -17,6 +17,7 @@ from geode_sandbox.sandbox.packages.sources import (
     add_upstream,
     is_web,
     parse_source,
+    url_for_container,
 )
 
 _PREFIX = "npm_config_"
@@ -39,13 +40,14 @@ def npm_access() -> PackageAccess:
         if proxy := _proxy(source, settings):
             add_upstream(access, source.target, proxy)
 
-    if main := registries.pop("registry", None):
-        access.environment["NPM_CONFIG_REGISTRY"] = main.url
+    urls = {key: url_for_container(source, "npm") for key, source in registries.items()}
+    if main := urls.pop("registry", None):
+        access.environment["NPM_CONFIG_REGISTRY"] = main
     if not is_strict:
         access.environment["NPM_CONFIG_STRICT_SSL"] = "false"
-    if registries:
+    if urls:
         # A shell would drop a variable with `@scope:` in its name.
-        access.files["npmrc"] = "".join(f"{key}={each.url}\n" for key, each in registries.items())
+        access.files["npmrc"] = "".join(f"{key}={url}\n" for key, url in urls.items())
         access.environment["NPM_CONFIG_GLOBALCONFIG"] = f"{SCRATCH}/npmrc"
     return access
 

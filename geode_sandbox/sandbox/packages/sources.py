@@ -2,6 +2,7 @@
 
 import base64
 import ipaddress
+import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
@@ -10,6 +11,9 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.packages.access import PackageAccess
 
 _PORTS = {"http": 80, "https": 443}
+# A long run of letters and digits, unless it is a snapshot's time.
+_LONG_RUN = re.compile(r"(?<![^\W_])(?!\d{8}T\d{6}Z\b)[A-Za-z0-9]{16,}")
+_WORDS = re.compile(r"(?:[A-Z]*+[a-z]{3,}+)++[A-Z]*\d*")
 
 
 class Source(NamedTuple):
@@ -31,7 +35,7 @@ class Source(NamedTuple):
 
     @property
     def url(self) -> str:
-        """For the container, with no credentials."""
+        """As the container would ask for it, with no login."""
         return f"{self.scheme}://{self.authority}{self.path}"
 
     @property
@@ -60,6 +64,19 @@ def parse_source(url: str, client: str) -> Source:
     login = unquote(parts.username or ""), unquote(parts.password or "")
     path = parts.path + (f"?{parts.query}" if parts.query else "")
     return Source(parts.scheme, origin, path, login if any(login) else None)
+
+
+def url_for_container(source: Source, client: str) -> str:
+    """Some hosts take a token in the path or the query, where the proxy cannot add it."""
+    runs = _LONG_RUN.findall(unquote(source.path))
+    if "?" in source.path or not all(map(_WORDS.fullmatch, runs)):
+        raise UsageError(
+            f"{client}'s URL for {source.origin.host} seems to have a token in its path or query, "
+            "which would enter the container. Configure it as a login (https://USER:TOKEN@HOST/), "
+            f"which stays on this machine. If it is no secret, use --allow {source.target.entry} "
+            "and give the client that URL yourself, with -e or in the command."
+        )
+    return source.url
 
 
 def add_source(access: PackageAccess, source: Source, *, verified: bool = True) -> None:

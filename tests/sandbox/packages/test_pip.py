@@ -8,6 +8,7 @@ from geode_sandbox.config.hosts import SUPERVISOR, Target
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.packages.finding import package_access
+from geode_sandbox.sandbox.packages.sources import parse_source, url_for_container
 
 
 def pip():
@@ -60,6 +61,23 @@ def test_a_bad_url_is_refused_without_showing_its_password(monkeypatch):
     with pytest.raises(UsageError, match="percent-encoded") as caught:
         pip()
     assert "hunter" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "path", ["/kQzXhunterTbWmRp/team/simple", "/t/0f3a9c1e7b5d2468ac/", "/simple?key=hunter"]
+)
+def test_a_token_in_a_path_or_a_query_is_refused_unshown(path):
+    with pytest.raises(UsageError, match="token in its path or query") as caught:
+        url_for_container(parse_source(f"https://a.invalid{path}", "pip"), "pip")
+    assert path not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "path", ["/archive/debian/20240101T000000Z/", "/MachineLearningTeam2/pythonrepositories/simple"]
+)
+def test_a_long_name_is_no_token(path):
+    url = f"https://a.invalid{path}"
+    assert url_for_container(parse_source(url, "pip"), "pip") == url
 
 
 def test_a_configuration_that_pip_cannot_read_is_an_error(user, monkeypatch):
