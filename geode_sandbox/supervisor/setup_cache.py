@@ -19,7 +19,7 @@ from geode_sandbox.core.files import WORKSPACE, Item
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.sandbox.workspace.paths import parents
 from geode_sandbox.supervisor.dependencies import dependency_files
-from geode_sandbox.supervisor.ingredients import Ingredients
+from geode_sandbox.supervisor.ingredients import Ingredients, outside_git
 
 REPOSITORY = "geode-sandbox/setup"
 
@@ -55,9 +55,11 @@ class Manifest(NamedTuple):
         named = {*opened, *self.made, *self.replaced}
         # Following a link raises no event for the link itself.
         read = (item for item in items if item.path in named or stat.S_ISLNK(item.mode))
-        listed = sorted(item.path for item in items if item.path.rpartition("/")[0] in opened)
+        listed = {item.path for item in items if item.path.rpartition("/")[0] in opened}
+        if _may_hold_a_script([item for item in items if item.path in opened]):
+            listed.update(outside_git(items))  # It can test whether a file exists, unseen.
         contents = _contents(read)
-        return "" if contents is None else _digest([listed, contents])
+        return "" if contents is None else _digest([sorted(listed), contents])
 
     def fit(self, ingredients: Ingredients) -> Ingredients:
         """Leave room for what the command made, and keep that out of every diff."""
@@ -88,6 +90,13 @@ def tag_for(ingredients: Ingredients, origin: str | None, command: str, *choices
 def topmost(paths: Iterable[str]) -> list[str]:
     every = set(paths)
     return sorted(path for path in every if every.isdisjoint(parents(path)))
+
+
+def _may_hold_a_script(items: Sequence[Item]) -> bool:
+    """Lists of dependencies do not, so installing from those outlasts a new file."""
+    files = [item for item in items if stat.S_ISREG(item.mode)]
+    lists = {path for path in dependency_files(files) if not path.endswith(".py")}
+    return not lists.issuperset(outside_git(files))
 
 
 def _contents(items: Iterable[Item]) -> list[tuple[str, int, str]] | None:

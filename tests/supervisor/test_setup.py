@@ -90,6 +90,13 @@ async def test_the_package_hosts_are_allowed_in_setup_alone(home, repo, serve, m
     assert (index.connections, other.connections) == (1, 0)
 
 
+async def test_a_source_with_a_token_is_left_out_with_a_notice(home, repo, monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", "https://a.invalid/0f3a9c1e7b5d2468ac/simple")
+    events = []
+    assert "0f3a9c" not in await stamp(repo, "env > /stamp", on_event=events.append)
+    assert any("token in its path" in each.text for each in events if isinstance(each, Notice))
+
+
 async def test_nothing_else_shares_the_cache(home, repo, tmp_path):
     twin = make_repo(tmp_path / "twin", {"requirements.txt": "one\n"})
     stamps = [
@@ -134,6 +141,15 @@ async def test_a_file_that_was_only_linked_or_tested_for_counts_too(home, repo):
     assert await stamp(repo, setup) == "edited\n"
     (repo / "src/extra").touch()
     assert await stamp(repo, setup) == "extra\n"
+
+
+async def test_a_new_file_runs_a_script_again_but_not_an_install_from_a_list(home, repo):
+    (repo / "script").write_text("if [ -f src/extra ]; then echo extra; fi > /stamp")
+    from_a_list = f"cat requirements.txt; {STAMP}"
+    assert await stamp(repo, "sh script") == ""
+    first = await stamp(repo, from_a_list)
+    (repo / "src/extra").touch()
+    assert (await stamp(repo, "sh script"), await stamp(repo, from_a_list)) == ("extra\n", first)
 
 
 async def test_the_image_holds_no_proxy_certificate_secret_or_source(
