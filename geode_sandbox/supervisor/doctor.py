@@ -19,12 +19,13 @@ from geode_sandbox.sandbox.images import built_image, find_image
 from geode_sandbox.sandbox.recipe import TOOLBOX
 from geode_sandbox.store.sessions import new_id
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import lifecycle, networking
+from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.doctor_findings import Finding, free_space, size
 from geode_sandbox.supervisor.doctor_promises import Trial
 from geode_sandbox.supervisor.housekeeping import forget
 from geode_sandbox.supervisor.options import choose_options, choose_policy
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.session_secrets import opened_secrets
 from geode_sandbox.supervisor.wiring import Watchers
 
 _INOTIFY = Path("/proc/sys/fs/inotify")
@@ -143,7 +144,7 @@ async def _try_a_session(
     try:
         with _decoy_keys() as keys:
             async with lifecycle.start(name, None, options, policy, Watchers(None, observe)) as w:
-                secrets = networking.opened_secrets(policy, w.records.record.secrets)
+                secrets = opened_secrets(policy, w.records.record.secrets)
                 keys |= {secret.name: secret.value for secret in secrets}
                 findings.append(Finding("container", "ok", "it started, and its guest answers"))
                 async for finding in Trial(w, policy, keys).findings():

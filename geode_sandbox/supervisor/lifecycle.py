@@ -22,7 +22,6 @@ from geode_sandbox.sandbox.leftovers import remove_copy
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import networking
 from geode_sandbox.supervisor.agent import ModelLoader
 from geode_sandbox.supervisor.dependencies import likely_option
 from geode_sandbox.supervisor.housekeeping import forget
@@ -30,6 +29,7 @@ from geode_sandbox.supervisor.ingredients import Ingredients, gather, locate
 from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for, sealed_secrets
 from geode_sandbox.supervisor.setting_up import set_up
 from geode_sandbox.supervisor.wiring import Watchers, Wiring, prepare
 from geode_sandbox.tools.closer import give_up
@@ -82,8 +82,8 @@ async def _new(
     watchers: Watchers,
     loader: ModelLoader,
 ) -> AsyncIterator[Wiring]:
-    state, secrets = open_state(), networking.sealed_secrets(policy, {})
-    redactor = networking.redactor_for(networking.opened_secrets(policy, secrets))
+    state, secrets = open_state(), sealed_secrets(policy, {})
+    redactor = redactor_for(opened_secrets(policy, secrets))
     options = options.overridden(redactor.data({"task": options.task, "title": options.title}))
     record = SessionRecord(
         id=name,
@@ -137,7 +137,7 @@ async def reopen(
                 await loader.check()
                 options = options.overridden({"model": loader.name})
             policy = Policy.model_validate(records.record.policy)
-            secrets = networking.sealed_secrets(policy, records.record.secrets)
+            secrets = sealed_secrets(policy, records.record.secrets)
             records.update(is_open=True, options=options.model_dump(), secrets=secrets)
             provide = partial(Opener.again, rebuild=rebuild)
             async with _running(records, watchers, loader, provide, patient) as wiring:

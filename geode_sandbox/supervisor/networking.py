@@ -1,27 +1,22 @@
 """From a policy's hosts and secrets to the proxy that serves a session."""
 
 import asyncio
-import base64
-import hashlib
-import os
 from collections.abc import Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, HostRule, Target, parse_rule
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.config.secrets import seal, secret_value, unseal
-from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Notice, Observer
-from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.guest.places import PROXY_PORT, SCRATCH
-from geode_sandbox.models.providers import PROVIDERS
 from geode_sandbox.sandbox.channel import Channel
 from geode_sandbox.sandbox.egress.credentials import Credentials, Secret
 from geode_sandbox.sandbox.egress.permits import Permits
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.packages.access import PackageAccess
+from geode_sandbox.supervisor.session_secrets import redactor_for
 from geode_sandbox.tools.approvals import Approvals, Question
 from geode_sandbox.tools.traffic import Traffic
 
@@ -37,45 +32,6 @@ _BUNDLE_VARIABLES = (
     *("NODE_EXTRA_CA_CERTS", "CARGO_HTTP_CAINFO"),
 )
 _MAX_NOTICES = 20
-
-
-def sealed_secrets(policy: Policy, earlier: dict[str, str]) -> dict[str, str]:
-    """A session keeps its secrets, encrypted, so that it can still redact them after a resume."""
-    sealed = dict(earlier)
-    for name in policy.secrets:
-        try:
-            value = secret_value(name)
-        except UsageError:
-            if name not in earlier:
-                raise
-            continue
-        if name in earlier and _unsealed(name, earlier[name]) != value:
-            sealed[f"{name} {len(sealed)}"] = earlier[name]  # The container may still hold it.
-        sealed[name] = base64.b64encode(seal(value.encode())).decode()
-    return sealed
-
-
-def _unsealed(name: str, sealed: str) -> str:
-    return unseal(base64.b64decode(sealed), f"The session's secret {name}").decode()
-
-
-def opened_secrets(policy: Policy, sealed: dict[str, str]) -> list[Secret]:
-    """A value that has been replaced is bound to no host, and is only redacted."""
-    return [
-        Secret(
-            name,
-            f"geode-placeholder-{hashlib.sha256(name.encode()).hexdigest()[:16]}",
-            list(map(parse_rule, policy.secrets[name].hosts)) if name in policy.secrets else [],
-            _unsealed(name, value),
-        )
-        for name, value in sealed.items()
-    ]
-
-
-def redactor_for(secrets: Iterable[Secret], packages: Iterable[PackageAccess] = ()) -> Redactor:
-    keys = (os.environ.get(each.key_variable, "").strip() for each in PROVIDERS.values())
-    logins = (value for access in packages for value in access.secret_values)
-    return Redactor([*keys, *logins, *(secret.value for secret in secrets)])
 
 
 async def find_packages(

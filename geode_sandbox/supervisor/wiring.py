@@ -12,12 +12,12 @@ from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.recipe import BASE
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
-from geode_sandbox.supervisor import networking
 from geode_sandbox.supervisor.agent import Agent, ModelLoader
-from geode_sandbox.supervisor.networking import Network
+from geode_sandbox.supervisor.networking import Network, find_packages
 from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for
 from geode_sandbox.tools.approvals import Approvals, Approver
 from geode_sandbox.tools.closer import Closer
 from geode_sandbox.tools.executor import Executor
@@ -85,9 +85,9 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     # A session must open again, for `undo` or `gc`, even where the host has lost a client.
     required = () if record.epoch or options.is_setup else clients
     is_ours = options.image == BASE.name
-    packages = await networking.find_packages(engine, clients, is_ours, required, emit)
-    secrets = networking.opened_secrets(policy, record.secrets)
-    redactor = records.log.redactor = networking.redactor_for(secrets, packages.values())
+    packages = await find_packages(engine, clients, is_ours, required, emit)
+    secrets = opened_secrets(policy, record.secrets)
+    redactor = records.log.redactor = redactor_for(secrets, packages.values())
     journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
     approvals = Approvals(watchers.approver, journal)
     traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
