@@ -7,7 +7,7 @@ from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.core.messages import AssistantMessage, ToolResults
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.store.receipts import ReceiptLog
-from geode_sandbox.tools.executor import Executor, result_of
+from geode_sandbox.tools.executor import result_of
 
 
 def close_batch(conversation: Conversation, results: dict[str, CallResult]) -> None:
@@ -22,9 +22,9 @@ def close_batch(conversation: Conversation, results: dict[str, CallResult]) -> N
     state.pending = []
 
 
-def catch_up(conversation: Conversation, executor: Executor) -> None:
+def catch_up(conversation: Conversation, log: ReceiptLog, between_calls: list[str]) -> None:
     """Close an unfinished batch from its receipts, and tell of all others since the checkpoint."""
-    state, log = conversation.state, executor.recorder.log
+    state = conversation.state
     unseen = {receipt.operation: receipt for receipt in log.closed(state.receipts_told)}
     if state.pending:
         results = {}
@@ -33,7 +33,7 @@ def catch_up(conversation: Conversation, executor: Executor) -> None:
             notes = [telling.INTERRUPTED] if receipt.state == "committed" else []
             results[operation] = replace(result, notes=[*notes, *result.notes])
         close_batch(conversation, results)
-    if news := telling.news(unseen.values(), executor.take_news()):
+    if news := telling.news(unseen.values(), between_calls):
         conversation.say(news)
     state.receipts_told = log.count
 

@@ -73,10 +73,8 @@ def _title(receipt: Receipt) -> str:
 
 
 def _line(receipt: Receipt) -> str:
-    act = (
-        _ACTS.get(receipt.tool)
-        or f"The user ran {receipt.tool} {one_line(str(receipt.arguments), 200)}"
-    )
+    who, arguments = "You" if receipt.call_id else "The user", one_line(str(receipt.arguments), 200)
+    act = _ACTS.get(receipt.tool) or f"{who} ran {receipt.tool} {arguments}"
     return f"Receipt {receipt.number}. {act}. {' '.join(receipt.notes)}"
 
 

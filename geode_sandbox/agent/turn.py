@@ -90,7 +90,7 @@ class Turn:
         if not self.conversation.messages:
             state.system, state.tools = self.system_prompt(), self.plan.schemas()
             state.plan_hash, state.receipts_told = self.plan.hash, log.count
-        catch_up(self.conversation, self.executor)
+        catch_up(self.conversation, log, self.executor.take_news())
         if prompt is not None:
             state.turn = TurnState()
             self.conversation.say(prompt)

@@ -152,21 +152,20 @@ class Agent:
             changed_tests=changed_tests(changed),
         )
 
-    def inherit(self, parent: "Agent") -> None:
-        """Start from a copy of another session's conversation."""
-        if parent.conversation.messages:
-            parent.catch_up()
-            self.conversation.messages = list(parent.conversation.messages)
-            self.conversation.state = parent.conversation.state.model_copy(deep=True)
-            self.conversation.state.receipts_told = 0
-            self.conversation.save()
-
-    def catch_up(self) -> None:
-        """Close any unfinished batch, and tell the model of the receipts that it has not seen."""
+    def bequeath(self, fork: str) -> None:
+        """Give a fork a copy of the conversation, level with the receipts. Ours is untouched."""
         if self._one_turn_at_a_time.locked():
             raise UsageError("The session is in the middle of a turn. Wait for it, or cancel it.")
-        catch_up(self.conversation, self._executor)
-        self.conversation.save()
+        if not self.conversation.messages:
+            return
+        state, redactor = self._records.state, self._redactor
+        journal = Journal(state, fork, redactor, lambda text: self._emit(Notice(text)))
+        copy = Conversation(Checkpoints(state, fork, redactor), journal)
+        copy.messages = list(self.conversation.messages)
+        copy.state = self.conversation.state.model_copy(deep=True)
+        catch_up(copy, self._records.log, [])
+        copy.state.receipts_told = 0
+        copy.save()
 
     @property
     def _status(self) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from geode_sandbox.config.policy import Policy
@@ -59,6 +60,11 @@ class Opener:
         self._records.update(applied={p: applied[p] for p, _, _ in changes if p in applied})
         note = f"It has a copy of the files of session {parent.record.id}, but no running process."
         self._note("fork", {"session": parent.record.id}, changes, [note])
+        # Whatever an uncertain call did was copied too, so the fork must not repeat it either.
+        for number, lost in parent.log.unsettled.items():
+            origin = f"It is a copy of receipt {number} of session {parent.record.id}."
+            copy = replace(lost, changes=[], network=[], git_head=None, notes=[origin, notes.LOST])
+            self._records.log.close(copy, "uncertain")
         return sandbox, tracker
 
     async def again(self, rebuild: bool) -> tuple[Sandbox, Tracker]:

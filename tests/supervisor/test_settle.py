@@ -45,6 +45,7 @@ def test_no_answer_is_verified_until_settle_and_then_resume_goes_on(home):
         assert gsb("settle", name, 1, "--applied").returncode == 0
         twice = gsb("settle", name, 1, "--not-applied")
         assert twice.returncode == 2 and "Receipt 1 is reconciled" in twice.stderr
+        assert gsb("fork", name).returncode == 0  # It must not use up the news of the settling.
 
         settled = gsb("resume", name, "--json")
         result = json.loads(settled.stdout)
@@ -70,6 +71,10 @@ async def test_the_same_call_needs_approval_each_time_until_it_is_settled(home):
         await asyncio.to_thread(killing.kill_container, session.id)
         assert (await call).status == "uncertain"
         results = [await session.call("bash", command=ONCE_SLOW, timeout=t) for t in (7, 8, 9)]
+        async with session.fork() as fork:
+            answers.append("no")
+            assert (await fork.call("bash", command=ONCE_SLOW)).status == "denied"
+            assert "it repeats receipt 2" in questions.pop()
     assert [result.status for result in results] == ["denied", "ok", "denied"]
     assert questions == ["it repeats receipt 1, whose outcome is uncertain and not yet settled"] * 3
 
