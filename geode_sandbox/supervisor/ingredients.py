@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer, reporter
 from geode_sandbox.core.files import WORKSPACE, Item
 from geode_sandbox.core.tasks import in_thread
@@ -55,6 +56,8 @@ async def locate(
     repo: str | None, engine: Engine, state: StateFolder, clones: ExitStack, emit: Observer
 ) -> tuple[Path | None, str | None]:
     """The folder to copy, and any URL that it was cloned from. A clone ends with `clones`."""
+    if repo == "":  # As a path it is the current folder, which an unset variable must not copy in.
+        raise UsageError("--repo is empty. Give it a folder, or leave it out.")
     if repo is None or os.path.exists(repo) or not re.search(r"://|@.*:", repo):
         return None if repo is None else Path(repo).expanduser(), None
     from geode_sandbox.sandbox.workspace.clone import cloned, public_url
@@ -68,12 +71,13 @@ def read_repo(
 ) -> tuple[str, list[Item], IgnoreRules]:
     from geode_sandbox.sandbox.workspace.source import read_source  # pygit2 is slow to import.
 
+    is_cloned = is_clone(state, repo)
     # No later run could use a clone's packs, so they go where they end with it.
-    cache = repo.parent if is_clone(state, repo) else state.subfolder("cache")
+    cache = repo.parent if is_cloned else state.subfolder("cache")
     exclude = policy.workspace.exclude
     source = read_source(repo, exclude=exclude, cache=cache, report=reporter(emit))
     for text in source.notices:
-        emit(Notice(text))
+        emit(Notice(text.replace(str(source.root), "The clone") if is_cloned else text))
     return str(source.root), source.items, source.ignore
 
 

@@ -60,7 +60,7 @@ async def start(
             elif (
                 options.model
                 and policy.network == NetworkPolicy()
-                and (hint := likely_option(found.items))
+                and (hint := likely_option(found.items, options.image))
             ):
                 emit(Notice(hint))
             wiring = await session.enter_async_context(

@@ -10,9 +10,11 @@ import pytest
 from geode_sandbox import Session
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice
+from geode_sandbox.core.files import Item
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.collecting import collect
+from geode_sandbox.supervisor.dependencies import likely_option
 from geode_sandbox.supervisor.housekeeping import remove
 from tests.helpers import containers, docker, gsb, make_repo
 from tests.images import busybox, derived
@@ -236,6 +238,12 @@ async def test_gc_keeps_a_cache_that_was_used_lately(home, repo):
     assert len(setup_images()) == 1
     await collect(idle_days=0)
     assert setup_images() == []
+
+
+def test_the_hint_for_npm_says_that_our_image_lacks_it():
+    items = [Item("package.json", 0o100644, 0, 0, b"")]
+    assert "has no npm" in likely_option(items, "base")
+    assert "has no npm" not in likely_option(items, "node")
 
 
 async def test_the_hint_for_dependency_files_comes_before_any_request(home, repo, tmp_path):
