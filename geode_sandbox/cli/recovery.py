@@ -21,6 +21,7 @@ def undo(
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.core.results import CallResult
+    from geode_sandbox.supervisor.restoring import shortfalls
     from geode_sandbox.supervisor.session import Session
 
     async def run() -> tuple[str, CallResult]:
@@ -30,8 +31,8 @@ def undo(
     with Progress(calls=False) as progress:
         name, result = drive(run())
     receipt = result.receipt
-    if receipt is None:
-        raise EngineError(result.output)
+    if receipt is None or receipt.outcome not in ("ok", "failed"):
+        raise EngineError(" ".join(["The undo did not finish.", result.output, *result.notes]))
     if json:
         fields = {"status": result.status, "to": receipt.arguments["to"], "notes": result.notes}
         print_json({"session": name, **fields, "receipt": receipt.to_json()})
@@ -40,7 +41,7 @@ def undo(
         moment = f"just after receipt {target}" if target else "the start"
         lines = [f"  {text}" for text, _ in change_lines(receipt.changes, 20)]
         lines += result.output.splitlines()
-        lines += [note for note in result.notes if note.startswith(("Left alone", "Not restored"))]
+        lines += shortfalls(result.notes)
         say("\n".join([f"Undone to {moment}, as receipt {receipt.number}.", *lines]))
     raise typer.Exit(0 if result.status == "ok" else 1)
 

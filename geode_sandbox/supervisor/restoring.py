@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, net_changes
+from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.text import counted, one_line
 from geode_sandbox.guest.places import parent, within
 from geode_sandbox.sandbox.index import Index
@@ -26,10 +27,22 @@ class Restoration:
         self._only_copies = self._spare(self._find_only_copies())
         self._occupied = self._spare(self._find_occupied_folders())
 
+    def check_content(self, blobs: Blobs) -> None:
+        """A damaged store must be found before any file is overwritten from it."""
+        for digest in {e.digest for e in self._wanted.values() if e and e.is_file and e.stored}:
+            blobs.read(digest)
+
     def items(self, blobs: Blobs) -> Iterator[Item]:
         return items_for(self._wanted, self._index, blobs)
 
-    def left_alone(self) -> list[str]:
+    def account(self, receipt: Receipt) -> None:
+        """Say on the receipt what is not as it was then, so that the model hears of it too."""
+        missed = self._missed({change.path: change.after for change in receipt.changes})
+        receipt.notes += [*self._left_alone(), *missed]
+        if missed and receipt.outcome == "ok":
+            receipt.outcome = "failed"
+
+    def _left_alone(self) -> list[str]:
         inside = [each for each in self._others if within(each.path, WORKSPACE)]
         groups = {
             "as ignored": {self._topmost_ignored(each) for each in inside},
@@ -41,9 +54,13 @@ class Restoration:
         }
         return [f"Left alone, {why}: {listed(_tops(g))}" for why, g in groups.items() if g]
 
-    def missed(self) -> list[str]:
-        """Notes on what is not as it should be, once the items have been written."""
-        paths = not_restored(self._wanted, self._index)
+    def _missed(self, written: Wanted) -> list[str]:
+        """The index learns what was written only once the receipt is stored."""
+        paths = [
+            path
+            for path, entry in self._wanted.items()
+            if not same_file(entry, written.get(path, self._index.get(path)))
+        ]
         groups = {
             ", as its content was not stored": [path for path in paths if path in self._lost],
             "": [path for path in paths if path not in self._lost],
@@ -75,6 +92,11 @@ class Restoration:
             if (entry := self._index.get(folder)) and not entry.tracked:
                 name = f"{folder}/"
         return name
+
+
+def shortfalls(notes: list[str]) -> list[str]:
+    """Those of an undo's notes that say what it did not put back."""
+    return [note for note in notes if note.startswith(("Left alone", "Not restored"))]
 
 
 def before_last_change(log: ReceiptLog) -> int:

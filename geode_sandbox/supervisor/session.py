@@ -103,7 +103,8 @@ class Session:
         async with lifecycle.branch(self._wiring, id, keep) as wiring:
             fork = Session(wiring)
             if at is not None and at < log.count:
-                for note in (await fork._restore(log, at))[1]:
+                result = await fork._restore(log, at)
+                for note in (*result.output.splitlines(), *restoring.shortfalls(result.notes)):
                     wiring.watchers.emit(Notice(note))
             yield fork
 
@@ -193,16 +194,13 @@ class Session:
         await self._wiring.recorder.look(thorough=True)
         to = restoring.before_last_change(log) if to is None else to
         log.check_number(to, lowest=0)
-        result, notes = await self._restore(log, to)
-        return replace(result, notes=[*result.notes, *notes])
+        return await self._restore(log, to)
 
-    async def _restore(self, log: ReceiptLog, to: int) -> tuple[CallResult, list[str]]:
-        """Also gives notes on what is not as it was then. For a fork, `log` is its parent's."""
+    async def _restore(self, log: ReceiptLog, to: int) -> CallResult:
+        """For a fork, `log` is its parent's."""
         plan = restoring.Restoration(log, to, self._wiring.recorder.closer.tracker.index)
-        result = await self._operate("undo", to=to, items=plan.items(log.blobs))
-        if missed := plan.missed():
-            result = replace(result, status="error")
-        return result, [*plan.left_alone(), *missed]
+        await in_thread(lambda: plan.check_content(log.blobs))
+        return await self._operate("undo", to=to, items=plan.items(log.blobs), amend=plan.account)
 
     async def _operate(self, tool: str, **arguments: Any) -> CallResult:
         return await self._wiring.executor.run(Call(tool, arguments, OPERATOR_TOOLS))

@@ -1,6 +1,6 @@
 """Closing a receipt: from what the guest reported to a signed record."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from geode_sandbox.core.receipts import BACKGROUND, MAX_OUTPUT, Receipt, State
@@ -37,12 +37,20 @@ class Closer:
             self._room -= deposit.charged
 
     async def commit(
-        self, receipt: Receipt, outcome: Outcome, deposit: Deposit, sent: dict[str, Kept]
+        self,
+        receipt: Receipt,
+        outcome: Outcome,
+        deposit: Deposit,
+        sent: dict[str, Kept],
+        amend: Callable[[Receipt], None] | None = None,
     ) -> None:
         if outcome.status in ("never_ran", "moved", "unquiet"):
             return self.log.close(receipt, "abandoned")
         findings = await self._examine(receipt, outcome, deposit, sent)
         self._describe(receipt, outcome)
+        if amend:
+            amend(receipt)
+            receipt.notes = self._redactor.data(receipt.notes)
         return await self._store(receipt, "committed", findings, deposit)
 
     async def background(self, outcome: Outcome, *, restarted: bool = False) -> None:
@@ -114,5 +122,5 @@ def give_up(log: ReceiptLog, receipt: Receipt) -> None:
         # One for the time between calls holds connections, which did happen.
         log.close(receipt, "committed" if receipt.tool == BACKGROUND else "abandoned")
     elif receipt.state == "dispatched":
-        receipt.unseen, receipt.notes = ["/"], [notes.LOST]
+        receipt.unseen, receipt.notes = ["/"], [notes.LOST, notes.UNSEEN]
         log.close(receipt, "uncertain")

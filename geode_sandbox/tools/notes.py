@@ -15,6 +15,7 @@ LOST = (
     "The call was interrupted and its outcome was lost: it may have run in full, in part or not at "
     "all. It will not be run again."
 )
+UNSEEN = "Its container could not be looked at, so what it changed is not known."
 RESTARTED = (
     "The container had stopped and was started again. Its files are kept; its processes and the "
     "shell's directory, variables and functions are not."

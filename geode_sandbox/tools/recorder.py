@@ -104,7 +104,7 @@ class Recorder:
                     sent.clear()
                 elif order.content is not None:
                     await self._keep(outcome.path, order.content, deposit, sent)
-                await self.closer.commit(receipt, outcome, deposit, sent)
+                await self.closer.commit(receipt, outcome, deposit, sent, order.amend)
                 self._taken.append(receipt.operation)
         self._sound = True
 

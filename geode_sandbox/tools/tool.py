@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import Item
+from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import Claim
@@ -63,6 +64,8 @@ class Order:
     data: Sink | None = None
     errors: Sink | None = None
     on_sent: Callable[[Exchange], object] | None = None
+    amend: Callable[[Receipt], None] | None = None
+    """Adds to the receipt once it has its changes, and before it is signed."""
 
 
 class Tool(BaseModel):

@@ -1,6 +1,7 @@
 """Bytes and trees that the operator moves in and out, under the file tools' rules."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import Field, SkipValidation
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.guest import pack
 from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import list_tree
@@ -85,6 +87,7 @@ class Undo(FileTool):
     to: int
     items: SkipValidation[Any] = Field(exclude=True)
     """Gives the `Item`s. It is read only once the locks are held."""
+    amend: Callable[[Receipt], None] | None = Field(None, exclude=True)
 
     @classmethod
     def governed_by(cls) -> str | None:
@@ -95,4 +98,4 @@ class Undo(FileTool):
 
     def order(self, policy: Policy) -> Order:
         request = {"do": "put", "path": WORKSPACE}
-        return Order(request, _TIMEOUT, items=self.items, item_flags=pack.EXACT)
+        return Order(request, _TIMEOUT, items=self.items, item_flags=pack.EXACT, amend=self.amend)

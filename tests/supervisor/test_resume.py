@@ -119,6 +119,7 @@ async def test_a_call_in_flight_in_a_container_that_is_gone_is_uncertain(home):
             ("bash", "uncertain", ["/"]),
             ("rebuild", "committed", []),
         ]
+        assert "what it changed is not known" in session.receipts[0].notes[-1]
         assert (await session.call("bash", command="ls")).output == ""
 
 

@@ -1,7 +1,9 @@
 import pytest
 
 from geode_sandbox import Session
-from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.errors import StorageError, UsageError
+from geode_sandbox.store.blobs import Blobs
+from geode_sandbox.store.state import open_state
 from tests.helpers import make_repo
 from tests.mocks.chat import MockChat
 from tests.supervisor.receipting import bash, kinds, policy, tree
@@ -46,7 +48,7 @@ async def test_undo_is_a_receipt_and_can_be_undone(session):
 
 
 async def test_the_model_is_told_of_an_undo_at_its_next_turn(home):
-    write = {"calls": [{"name": "bash", "arguments": {"command": "touch made"}}]}
+    write = {"calls": [{"name": "bash", "arguments": {"command": "touch made /tmp/stays"}}]}
     with MockChat([write, {"text": "Done."}, {"text": "I see."}]) as model:
         async with Session.open(model=model.spec, base_url=model.url) as session:
             await session.run("Make it.")
@@ -55,6 +57,7 @@ async def test_the_model_is_told_of_an_undo_at_its_next_turn(home):
     told = str(model.requests[-1]["messages"][-1]["content"])
     assert "The user ran undo" in told
     assert "made (deleted)" in told
+    assert "Left alone, outside the workspace: /tmp/stays" in told
 
 
 async def test_what_undo_left_alone_is_listed_briefly(session):
@@ -100,6 +103,8 @@ async def test_undo_of_a_rename_does_not_destroy_a_file_that_is_not_stored(home,
             "Left alone, as it holds files that stay: d/",
             "Not restored, as its content was not stored: data",
         ]
+        stored = session.receipts[-1]
+        assert (stored.outcome, stored.notes) == ("failed", result.notes)
 
 
 async def test_undo_does_not_write_through_a_link(session):
@@ -111,6 +116,15 @@ async def test_undo_does_not_write_through_a_link(session):
     await session.undo()
     assert (await bash(session, "cat /tmp/a /tmp/d/f .venv/b; rm -r .venv")).output == "mine\n" * 2
     assert await tree(session) == before
+
+
+async def test_undo_writes_nothing_from_a_damaged_store(session):
+    made = await bash(session, "head -c 300000 /dev/urandom > large")
+    await bash(session, "echo 1 | tee a large")
+    (Blobs(open_state()).folder / made.receipt.changes[0].after.digest).write_bytes(b"other")
+    with pytest.raises(StorageError, match="has changed"):
+        await session.undo()
+    assert (await bash(session, "cat a large")).output == "1\n1\n"
 
 
 async def test_a_number_out_of_range_changes_nothing(session):
