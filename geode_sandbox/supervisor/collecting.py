@@ -95,7 +95,8 @@ async def _retire(
             collected.containers.append(name)
         for receipt in records.log.unfinished():
             give_up(records.log, receipt)
-        if expired and not records.unapplied() and not records.log.unsettled:
+        is_half_forked = latest.forked_from and not latest.epoch
+        if is_half_forked or (expired and not records.unapplied() and not records.log.unsettled):
             forget(records)
             collected.sessions.append(name)
         elif records.record.container or records.record.is_open:

@@ -14,7 +14,7 @@ from geode_sandbox.sandbox.container import Container, labels_for
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
 from geode_sandbox.store.blobs import Blobs
-from geode_sandbox.store.sessions import Sessions
+from geode_sandbox.store.sessions import SessionRecord, Sessions
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor import housekeeping
 from geode_sandbox.supervisor.collecting import collect
@@ -144,6 +144,11 @@ async def test_gc_removes_what_no_record_names_but_the_image_of_a_fork_last(name
     docker("rm", killing.container_of(fork.id))
     assert (await collect(0, 0)).images == 1
     assert labelled("image", fork.id) == labelled("volume", fork.id) == []
+
+
+async def test_gc_removes_a_fork_that_was_cut_short(home):
+    Sessions(open_state()).add(SessionRecord(id="half", forked_from="a", options={"keep": True}))
+    assert ((await collect()).sessions, sessions()) == (["half"], set())
 
 
 async def test_rm_frees_content_that_no_other_session_holds(home):
