@@ -1,6 +1,7 @@
 """grep: search inside files, with the toolbox's ripgrep."""
 
 import itertools
+import posixpath
 import re
 
 from pydantic import Field
@@ -25,6 +26,17 @@ def _relative(path: str) -> str:
     return path.removeprefix("./").removeprefix(f"{WORKSPACE}/")
 
 
+def _globs(glob: str, path: str) -> list[str]:
+    """ripgrep starts a glob with a slash at the workspace, but it may be meant from `path`."""
+    sign = "!" if glob.startswith("!") else ""
+    glob = re.sub(rf"^(\.|{WORKSPACE})/", "/", glob.removeprefix(sign))
+    folder = _relative(posixpath.normpath(posixpath.join(WORKSPACE, path)))
+    if "/" not in glob or folder == WORKSPACE:
+        return [sign + glob]
+    literal = re.sub(r"[][*?{}\\]", r"\\\g<0>", folder.lstrip("/"))
+    return [sign + glob, sign + posixpath.join("**", literal, glob.lstrip("/"))]
+
+
 class Grep(Tool):
     name = "grep"
     description = (
@@ -45,7 +57,8 @@ class Grep(Tool):
 
     def order(self, policy: Policy) -> Order:
         skipped = [f"!{name}" for name in _BULKY if name not in self.glob.split("/")]
-        globs = [f"--glob={glob}" for glob in (self.glob, "!.git", *skipped) if glob]
+        wanted = _globs(self.glob, self.path)
+        globs = [f"--glob={glob}" for glob in (*wanted, "!.git", *skipped) if glob]
         argv = [f"{PROGRAMS}/rg", *_OPTIONS, *globs, f"--regexp={self.pattern}", "--"]
         path = self.path if self.path not in ("", "-") else f"./{self.path}"
         request = {"argv": [*argv, path], "searches": path, "limit": 8 * MAX_OUTPUT}
@@ -58,7 +71,11 @@ class Grep(Tool):
         lines = head.split("\n")[: -2 if tail else None]
         rows = [line.partition("\0") for line in lines if line]
         matches = sorted((row for row in rows if row[1]), key=lambda row: row[0])
-        if outcome.exit_code == _TROUBLE and not matches:
+        # Searching on past an unreadable file is no failure. Being killed, or not starting, is.
+        code = outcome.exit_code or 0
+        if code > _TROUBLE:
+            return outcome.model_copy(update={"output": outcome.output.replace("\0", ":")})
+        if code == _TROUBLE and not matches:
             return outcome
         files = [list(group) for _, group in itertools.groupby(matches, lambda row: row[0])]
         shown = (row for file in files[:_MAX_FILES] for row in file)

@@ -47,12 +47,23 @@ async def test_glob_says_when_there_is_nothing_or_too_much(box):
         ({"path": "built"}, "built/h.py"),
         ({"path": "node_modules"}, "node_modules/p/f.py"),
         ({"glob": "node_modules/**"}, "node_modules/p/f.py"),
+        ({"glob": "./src/*.py"}, "src/b.py"),
+        ({"glob": "/workspace/*.py"}, "a.py"),
+        ({"path": "src", "glob": "deep/*.py"}, "src/deep/d.py"),
+        ({"path": "/workspace/src/", "glob": "src/*.h"}, "src/c.h"),
+        ({"path": "./src", "glob": "!deep/**"}, "src/b.py src/c.h"),
     ],
 )
 async def test_grep_searches_the_projects_own_files_unless_told_otherwise(box, arguments, found):
     await sh(box, TREE)
     result = await box.call("grep", pattern="(?i)NEED.e$", **arguments)
     assert result.output.splitlines() == [f"{path}:1:needle" for path in found.split()]
+
+
+async def test_greps_glob_starts_at_a_path_with_any_name(box):
+    await sh(box, "mkdir -p '/tmp/[id]/a'; echo x | tee '/tmp/[id]/a/f' > '/tmp/[id]/f'")
+    result = await box.call("grep", pattern="x", path="/tmp/[id]", glob="a/*")
+    assert result.output == "/tmp/[id]/a/f:1:x\n"
 
 
 async def test_grep_takes_no_argument_for_an_option(box):
@@ -66,6 +77,7 @@ async def test_grep_reports_bad_input(box):
         ({"pattern": "("}, "unclosed group"),
         ({"pattern": "x", "path": "absent"}, "No such file"),
         ({"pattern": "x", "glob": "["}, "glob"),
+        ({"pattern": "x" * 200_000}, "too long"),
     ):
         result = await box.call("grep", **arguments)
         assert result.status == "error" and words in result.output
