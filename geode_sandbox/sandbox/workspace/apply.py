@@ -135,7 +135,7 @@ def _new_mode(change: Change, host: Entry) -> int:
     if not (before and after and before.is_file):
         return host.mode & 0o777
     gained = after.mode & ~before.mode & ~stat.S_IWOTH
-    lost = before.mode & ~after.mode
+    lost = before.mode & ~after.mode & ~stat.S_IRUSR
     return (host.mode & ~lost | gained) & 0o777
 
 
@@ -165,7 +165,8 @@ def _build(spare: Path, step: _Step, after: Entry, copy_content: CopyContent) ->
         spare.symlink_to(after.target)
     else:
         kept_mode = _new_mode(step.change, host) if host and host.is_file else None
-        mode = after.mode & 0o777 if kept_mode is None else kept_mode
+        # A file that its owner cannot read could be neither reviewed, committed nor applied again.
+        mode = after.mode & 0o777 | stat.S_IRUSR if kept_mode is None else kept_mode
         with open(os.open(spare, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as file:
             copy_verified(step.change, copy_content, file)
         if kept_mode is not None:

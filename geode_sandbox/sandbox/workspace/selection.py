@@ -42,7 +42,7 @@ def select(
     `--only .` or `--only src` is no sign that the user has noticed it.
     """
     protection = _Protection([fold(pattern) for pattern in protect])
-    named = {_normalise(name): name for name in only}
+    named = {_normalise(name): name for name in ([only] if isinstance(only, str) else only)}
     within = {name: protection.within(name) for name in named}
     unmatched = dict(named)
     chosen: list[Change] = []

@@ -179,6 +179,15 @@ def test_the_hosts_mode_is_kept_and_no_dangerous_bit_is_set(tmp_path):
     assert modes == [0o660, 0o755, 0o775]
 
 
+def test_the_owner_can_read_every_applied_file(tmp_path):
+    write_tree(tmp_path, {"old": b"1"})
+    edit = Edit({"old": b"1"}, {"old": b"2", "new": b"2"})
+    changes = [each._replace(after=each.after._replace(mode=stat.S_IFREG)) for each in edit.changes]
+    apply_changes(tmp_path, changes, edit.copy)
+    assert [(tmp_path / name).stat().st_mode & 0o700 for name in ("old", "new")] == [0o400] * 2
+    assert apply_changes(tmp_path, changes, edit.copy) == []
+
+
 @needs_root
 def test_root_gives_new_entries_to_the_folders_owner(tmp_path):
     folder = write_tree(tmp_path / "in", {"a": b"1"})
@@ -235,6 +244,10 @@ def selected(after, only=(), protect=(".github/**", ".envrc", "ci/jobs/*")):
 def test_a_protected_path_is_held_back_unless_it_is_named(only, chosen, held_back):
     after = dict.fromkeys([".GitHub/ci", "src/.envrc", "src/a", "src2"], b"")
     assert selected(after, only) == (chosen, held_back)
+
+
+def test_one_path_may_be_named_without_a_list():
+    assert selected({"a": b"1", "aa": b"1"}, only="aa") == (["aa"], [])
 
 
 def test_protecting_a_whole_folder_does_not_release_what_another_line_protects():
