@@ -1,10 +1,11 @@
 import json
 import random
+import subprocess
 
 import pytest
 
 from tests.cli.commands import PATIENCE, json_of, own_containers, started, succeeds
-from tests.helpers import gsb
+from tests.helpers import COMMAND, gsb
 
 pytestmark = pytest.mark.usefixtures("home")
 
@@ -34,6 +35,11 @@ def test_a_reader_that_leaves_ends_the_program_quietly():
         process.stdout.close()
         assert (process.wait(PATIENCE), process.stderr.read()) == (141, b"")
     assert own_containers(running=True) == []
+
+
+def test_closed_streams_count_as_empty_ones():
+    script = """ "$0" exec -i --rm -- sh -c 'cat; echo out; echo err >&2; exit 7' <&- >&- 2>&- """
+    assert subprocess.run(["sh", "-c", script, COMMAND], cwd="/", timeout=PATIENCE).returncode == 7
 
 
 def test_a_session_keeps_its_files_and_variables_and_stdin_is_empty_without_i():
