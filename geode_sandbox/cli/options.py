@@ -69,8 +69,6 @@ MaxTurns = Annotated[int | None, Option(metavar="N", help="Stop after this many 
 
 
 def repo_folder(repo: str | None) -> str | Path | None:
-    if repo == "":
-        raise UsageError("--repo is empty. Give it a folder, or leave it out.")
     if repo is not None:
         return repo
     from geode_sandbox.sandbox.workspace.paths import find_work_tree

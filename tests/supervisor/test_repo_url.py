@@ -20,6 +20,12 @@ def clones(home):
     return [*home.rglob("clone-*"), *home.rglob("*.pack")]
 
 
+async def test_an_empty_repo_is_not_taken_for_the_current_folder(home):
+    with pytest.raises(UsageError, match="is empty"):
+        async with Session.open(repo=""):
+            pass
+
+
 async def test_a_clone_runs_no_code_and_leaves_no_copy_or_login(home, serve, tmp_path, monkeypatch):
     marker = tmp_path / "marker"
     files = {"a": "one\n", ".gitattributes": "a filter=run\n", "hooks/post-checkout": f"> {marker}"}
