@@ -111,7 +111,9 @@ def _try(remove: Callable[[str], object], name: str) -> bool:
     try:
         remove(name)
     except APIError as error:
-        if error.status_code not in _IN_USE_OR_GONE:
+        # Docker's words, with a 500, for an image that another process is removing.
+        is_going = "unrecognized image ID" in str(error.explanation)
+        if error.status_code not in _IN_USE_OR_GONE and not is_going:
             raise
         return False
     return True

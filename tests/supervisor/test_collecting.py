@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from docker.errors import APIError
 
 from geode_sandbox import Session
 from geode_sandbox.sandbox import leftovers
@@ -149,6 +150,14 @@ async def test_gc_removes_what_no_record_names_but_the_image_of_a_fork_last(name
 async def test_gc_removes_a_fork_that_was_cut_short(home):
     Sessions(open_state()).add(SessionRecord(id="half", forked_from="a", options={"keep": True}))
     assert ((await collect()).sessions, sessions()) == (["half"], set())
+
+
+def test_an_image_that_another_gc_is_removing_is_no_failure():
+    def remove_image(name):
+        raise APIError("500", explanation=f"unrecognized image ID {name}")
+
+    engine = SimpleNamespace(api=SimpleNamespace(remove_image=remove_image))
+    assert leftovers.remove_images(engine, ["sha256:ab"]) == 0
 
 
 async def test_rm_frees_content_that_no_other_session_holds(home):
