@@ -28,6 +28,8 @@ from geode_sandbox.tools.gates import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
 
 MAX_READ_BYTES = 2 * 2**30
+# The program chooses how much it prints, and as JSON text it takes up to 14 times the memory.
+MAX_EXEC_OUTPUT = 64 * 2**20
 
 StrPath = str | os.PathLike[str]
 
@@ -138,7 +140,7 @@ class Session:
         stderr: Sink | None = None,
     ) -> CallResult:
         """Run one program in a fresh process. Output with no sink of its own is in the result."""
-        gathered = _Gathered()
+        gathered = _Gathered(MAX_EXEC_OUTPUT, "Leave out --json, or give `exec` a `stdout`.")
         sinks = [_Masked(sink or gathered.add, self._wiring.redactor) for sink in (stdout, stderr)]
         streams = {"stdin": stdin, "stdout": sinks[0].add, "stderr": sinks[1].add}
         result = await self._operate("exec", argv=list(argv), timeout=timeout, **streams)
@@ -151,10 +153,11 @@ class Session:
         return await self._operate("shell", **streams)
 
     async def write_bytes(self, path: str, data: bytes) -> CallResult:
-        return await self._transfer("write_bytes", path=path, size=len(data), data=bytes(data))
+        size = memoryview(data).nbytes  # The `len` of an array counts its items.
+        return await self._transfer("write_bytes", path=path, size=size, data=bytes(data))
 
     async def read_bytes(self, path: str) -> bytes:
-        gathered = _Gathered()
+        gathered = _Gathered(MAX_READ_BYTES, "Use `download`.")
         await self._transfer("read_bytes", path=path, limit=MAX_READ_BYTES, sink=gathered.add)
         return gathered.value()
 
@@ -213,16 +216,17 @@ class Session:
 
 
 class _Gathered:
-    def __init__(self) -> None:
+    def __init__(self, limit: int, remedy: str) -> None:
+        self._limit, self._remedy = limit, remedy
         self._pieces: list[bytes] = []
         self._size = 0
 
     async def add(self, data: bytes) -> None:
         self._size += len(data)
-        if self._size > MAX_READ_BYTES:
+        if self._size > self._limit:
             raise CallFailed(
-                f"More than {MAX_READ_BYTES} bytes would be held in memory. "
-                "Use `download`, or give `exec` a `stdout` to stream to."
+                f"More than {self._limit // 2**20} MiB would be held in memory, so the call was "
+                f"ended. {self._remedy}"
             )
         self._pieces.append(data)
 

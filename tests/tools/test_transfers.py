@@ -1,3 +1,4 @@
+import array
 import os
 import random
 import stat
@@ -27,6 +28,18 @@ async def test_bytes_make_the_round_trip(box, size):
     data = random.Random(size).randbytes(size)
     assert ("/workspace/d/f", "created") in changes(await box.write_bytes("d/f", data))
     assert await box.read_bytes("/workspace/d/f") == data
+
+
+async def test_an_array_is_written_whole_over_a_longer_file(box):
+    await box.write_bytes("f", bytes(100))
+    await box.write_bytes("f", numbers := array.array("i", [1, 2, 3]))
+    assert await box.read_bytes("f") == numbers.tobytes()
+
+
+async def test_a_flood_that_would_be_held_in_memory_is_ended(box):
+    with pytest.raises(CallFailed, match="More than 64 MiB"):
+        await box.exec("yes")
+    assert await sh(box, "! grep -qx yes /proc/[0-9]*/comm") == ""
 
 
 async def test_odd_names_make_the_round_trip(box):
