@@ -1,7 +1,6 @@
 """Resource-key locks. Calls that conflict run in the order that they came; others run together."""
 
 import asyncio
-from collections.abc import Callable
 from typing import NamedTuple
 
 from geode_sandbox.guest.places import within
@@ -37,10 +36,11 @@ class Ticket:
     def __init__(self, table: "LockTable", claims: tuple[Claim, ...]) -> None:
         self.claims = claims
         self._table = table
+        self._gave_way = asyncio.Event()
 
     @property
     def is_granted(self) -> bool:
-        return not self._blocked(self.claims)
+        return not self._blocker(self.claims)
 
     @property
     def path_is_contended(self) -> bool:
@@ -54,43 +54,46 @@ class Ticket:
         return any(mine.conflicts_with(theirs) for mine in self.claims for theirs in claims)
 
     async def granted(self) -> None:
-        await self._table.until(lambda: self.is_granted)
+        await self._until_free(self.claims)
 
     async def paths_are_steady(self) -> None:
         """Wait for the calls ahead that could move a link, and so change what a path means."""
         others = tuple(claim for claim in self.claims if claim.resource != "path")
-        await self._table.until(lambda: not self._blocked(others))
+        await self._until_free(others)
 
     def narrow(self, path: str) -> None:
         self.claims = narrowed(self.claims, path)
-        self._table.notify()
+        self._notify()
 
     def leave(self, *_: object) -> None:
         if self in self._table.queue:
             self._table.queue.remove(self)
-            self._table.notify()
+            self._notify()
 
-    def _blocked(self, claims: tuple[Claim, ...]) -> bool:
+    def _notify(self) -> None:
+        self._gave_way.set()
+        self._gave_way.clear()
+
+    async def _until_free(self, claims: tuple[Claim, ...]) -> None:
+        # Waiting on the nearest one only, so that a call's end does not wake the whole queue.
+        while blocker := self._blocker(claims):
+            await blocker._gave_way.wait()
+
+    def _blocker(self, claims: tuple[Claim, ...]) -> "Ticket | None":
         queue = self._table.queue
-        return any(ahead.conflicts(claims) for ahead in queue[: queue.index(self)])
+        for ahead in reversed(queue[: queue.index(self)]):
+            if ahead.conflicts(claims):
+                return ahead
+        return None
 
 
 class LockTable:
     def __init__(self) -> None:
         self.queue: list[Ticket] = []
-        self._changed = asyncio.Event()
 
     def join(self, claims: tuple[Claim, ...]) -> Ticket:
         self.queue.append(ticket := Ticket(self, claims))
         return ticket
-
-    def notify(self) -> None:
-        self._changed.set()
-        self._changed.clear()
-
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
 
 
 def narrowed(claims: tuple[Claim, ...], path: str) -> tuple[Claim, ...]:
