@@ -123,7 +123,11 @@ async def test_no_cut_or_split_shows_a_part_of_the_value(home, bound_to, tmp_pat
                 await session.call("bash", command=f"{flood} | tee long"),
                 await session.call("read_file", path="long"),
                 await session.call("grep", pattern="tok", path="long"),
-                await session.call("bash", command="(exec -a $(head -c 400 long) sleep 99) &"),
+                await session.call(
+                    "bash",
+                    command="(exec -a $(head -c 400 long) sleep 99) & "
+                    "until grep -qa 99 /proc/$!/cmdline; do sleep 0.01; done",
+                ),
             ]
         pieces = []
 
