@@ -167,7 +167,9 @@ def test_ctrl_c_during_a_model_request():
 
 def test_ctrl_c_during_a_call(tmp_path):
     def is_sleeping():
-        return any("sleep 600" in docker("top", each) for each in own_containers(running=True))
+        # An image's first container is restarted, so `top` may find it stopped.
+        tops = (["docker", "top", each] for each in own_containers(running=True))
+        return any(b"sleep 600" in subprocess.run(top, capture_output=True).stdout for top in tops)
 
     model = write_replay(tmp_path / "r", ["echo x >> count; sleep 600"], "done")
     with started("run", "Go", "-m", model, "--json") as process:

@@ -1,6 +1,7 @@
 """Supervisors in processes of their own, to be killed, and ways to see what they left."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -21,6 +22,9 @@ async def main(name, image, policy):
 
 asyncio.run(main(*sys.argv[1:]))
 """
+
+NAME = f"one-{os.urandom(4).hex()}"
+"""An id for a test's session. Containers are found by it, so each test process has its own."""
 
 
 def wait_until(condition, seconds=90):

@@ -66,12 +66,12 @@ def test_r21_by_default_only_lo_is_up_and_run_names_the_option(home, serve):
     up = "for each in /sys/class/net/*/; do (($(<$each/flags) & 1)) && basename $each; done; :"
     steps = [killing.bash(up, f"curl -sS https://{server.entry}"), {"text": "done"}]
     with MockChat(steps) as mock:
-        done = gsb("run", "Fetch it", "--id", "one", *mock.options)
+        done = gsb("run", "Fetch it", "--id", killing.NAME, *mock.options)
     interfaces, refusal = mock.results()
     assert interfaces == "lo\n"
     assert f"--allow {server.entry}" in refusal
     assert f"--allow {server.entry}" in " ".join(done.stderr.split())
-    assert contacts(killing.log_of("one")["receipts"][1]) == [(server.entry, False)]
+    assert contacts(killing.log_of(killing.NAME)["receipts"][1]) == [(server.entry, False)]
     assert server.connections == 0
 
 
@@ -128,9 +128,9 @@ async def test_the_hosts_own_proxy_and_certificates_are_used(
 
 async def test_a_connection_between_calls_is_not_charged_to_the_next(home, serve):
     server = serve()
-    async with Session.open(allow=[server.entry], id="one") as session:
+    async with Session.open(allow=[server.entry], id=killing.NAME) as session:
         await bash(session, f"(until [ -e /dev/shm/go ]; do sleep 0.05; done; curl {server.url}) &")
-        docker("exec", killing.container_of("one"), "touch", "/dev/shm/go")
+        docker("exec", killing.container_of(killing.NAME), "touch", "/dev/shm/go")
         await eventually(lambda: server.requests)
         await bash(session, "true")
         assert [(each.tool, contacts(each)) for each in session.receipts] == [
@@ -147,16 +147,16 @@ async def test_connections_survive_a_crash_and_the_network_a_re_attach(home, ser
     wait = "until [ -e /dev/shm/{} ]; do sleep 0.05; done".format
     fetch = "; ".join(f"wget -qO- {url}" for url in (refused.url, server.url))
     command = f"({wait('go')}; {fetch}; {wait('end')})"
-    with killing.python_session("one", policy) as process:
+    with killing.python_session(killing.NAME, policy) as process:
         killing.ask(process, "kept=yes")
         if when == "in a call":
             killing.send(process, command)
         else:
             killing.ask(process, f"{command} &")
-        docker("exec", killing.container_of("one"), "touch", "/dev/shm/go")
+        docker("exec", killing.container_of(killing.NAME), "touch", "/dev/shm/go")
         await eventually(lambda: server.requests)
-    docker("exec", killing.container_of("one"), "touch", "/dev/shm/end")
-    async with Session.resume("one") as session:
+    docker("exec", killing.container_of(killing.NAME), "touch", "/dev/shm/end")
+    async with Session.resume(killing.NAME) as session:
         recorded = [(each.tool, each.state, contacts(each)) for each in session.receipts]
         assert await bash(session, f"echo $kept; wget -qO- {server.url}") == "yes\nhello"
     tool = "bash" if when == "in a call" else "background"
@@ -167,13 +167,13 @@ async def test_connections_survive_a_crash_and_the_network_a_re_attach(home, ser
 async def test_the_network_works_after_a_restart_a_resume_and_a_fork(home, serve, certified):
     server = serve(tls=certified(HOST))
     fetch = f"curl -sS {server.url}"
-    async with Session.open(allow=[server.entry], id="one", keep=True) as session:
+    async with Session.open(allow=[server.entry], id=killing.NAME, keep=True) as session:
         assert await bash(session, fetch) == "hello"
-        killing.kill_container("one")
-        await eventually(lambda: not containers_of("one", running=True))
+        killing.kill_container(killing.NAME)
+        await eventually(lambda: not containers_of(killing.NAME, running=True))
         await session.changes()
         assert await bash(session, fetch) == "hello"
-    async with Session.resume("one") as session, session.fork() as fork:
+    async with Session.resume(killing.NAME) as session, session.fork() as fork:
         assert await bash(session, fetch) == await bash(fork, fetch) == "hello"
 
 

@@ -38,14 +38,26 @@ def test_r22_secrets_stay_out_of_the_transcript(home, bound_to, tmp_path):
         "head -c 6 s; sleep 0.3; tail -c +7 s"
     )
     with MockChat([killing.bash(command), {"text": "done"}]) as mock:
-        options = ["--repo", repo, "--policy", bound_to(), "--base-url", mock.url, "--id", "one"]
+        options = [
+            "--repo",
+            repo,
+            "--policy",
+            bound_to(),
+            "--base-url",
+            mock.url,
+            "--id",
+            killing.NAME,
+        ]
         env = os.environ | {"OPENROUTER_API_KEY": KEY}
         done = gsb("run", f"Use {VALUE}", "-m", "openrouter/a/b", *options, env=env)
     assert done.returncode == 0, done.stderr
     assert mock.headers[0]["authorization"] == f"Bearer {KEY}"
     assert "\n0\n[redacted]\n" in mock.results()[0]
     assert "TOKEN=geode-placeholder-" in mock.results()[0]
-    log, inspected = gsb("log", "--json").stdout, docker("inspect", killing.container_of("one"))
+    log, inspected = (
+        gsb("log", "--json").stdout,
+        docker("inspect", killing.container_of(killing.NAME)),
+    )
     assert "[redacted]" in log
     for text in (json.dumps(mock.requests), done.stdout, done.stderr, log, inspected):
         assert KEY not in text

@@ -177,16 +177,16 @@ async def test_the_image_holds_no_proxy_certificate_secret_or_source(
 async def test_what_it_made_is_the_workloads_in_no_diff_and_lasts(home, repo):
     setup = "mkdir -m 700 deps; echo made > deps/a; echo made > 'src/b [1]'"
     look = "cat deps/a 'src/b [1]'; stat -c %U deps deps/a src 'src/b [1]' | uniq"
-    async with opened(repo, setup, id="one", keep=True) as session:
+    async with opened(repo, setup, id=killing.NAME, keep=True) as session:
         assert await bash(session, look) == "made\nmade\nsandbox\n"
         await bash(session, "echo more | tee -a deps/a deps/new 'src/b [1]' src/a")
         assert [each.path for each in await session.changes()] == ["/workspace/src/a"]
-    async with Session.resume("one") as session, session.fork() as fork:
+    async with Session.resume(killing.NAME) as session, session.fork() as fork:
         for each in (session, fork):
             assert await bash(each, look) == "made\nmore\nmade\nmore\nsandbox\n"
             assert [change.path for change in await each.changes()] == ["/workspace/src/a"]
-    docker("rm", killing.container_of("one"))
-    async with Session.resume("one", rebuild=True) as session:
+    docker("rm", killing.container_of(killing.NAME))
+    async with Session.resume(killing.NAME, rebuild=True) as session:
         assert await bash(session, f"{look}; cat src/a") == "made\nmade\nsandbox\na\nmore\n"
         await session.apply()
     assert sorted(path.name for path in repo.glob("[ds]*/*")) == ["a"]
