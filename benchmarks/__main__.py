@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import calls, egress, files, scale, sessions
+from benchmarks import calls, commands, egress, files, scale, sessions
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.sandbox.engine import connect
 
@@ -20,6 +20,7 @@ GROUPS = {
     "sessions": sessions.measure,
     "scale": scale.measure,
     "egress": egress.measure,
+    "commands": commands.measure,
 }
 
 

@@ -1,5 +1,6 @@
 """The `geode-sandbox` command. Each command imports what it needs only when it runs."""
 
+import gc
 import io
 import os
 import sys
@@ -86,6 +87,8 @@ def _fill_closed_streams() -> None:
 
 
 def main() -> None:
+    # Imports and indexes make many objects and no cycles, so frequent collections only cost time.
+    gc.set_threshold(100_000)
     _fill_closed_streams()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has every character.

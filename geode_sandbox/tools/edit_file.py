@@ -5,7 +5,13 @@ from pydantic import Field
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.text import counted
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.tools.tool import FileTool, FilledText, FilledWord, Order, Text
+from geode_sandbox.tools.tool import (
+    FileTool,
+    FilledPlace,
+    FilledText,
+    Order,
+    Text,
+)
 
 
 class EditFile(FileTool):
@@ -17,7 +23,7 @@ class EditFile(FileTool):
     )
     writes = True
 
-    path: FilledWord
+    path: FilledPlace
     old: FilledText
     new: Text
     all: bool = Field(False, description="Replace every match.")

@@ -6,7 +6,7 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import ANY_READ, Claim
-from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Word
+from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Place
 
 _MAX_PATHS = 100
 
@@ -19,7 +19,7 @@ class Glob(FileTool):
     )
 
     pattern: FilledWord
-    path: Word = Field(".", description="The folder to start in.")
+    path: Place = Field(".", description="The folder to start in.")
 
     def claims(self) -> tuple[Claim, ...]:
         # A pattern can lead out of the folder that it starts in.

@@ -10,7 +10,16 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.guest.places import PROGRAMS, WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import ANY_READ, Claim
-from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word, allows_bash
+from geode_sandbox.tools.tool import (
+    MAX_OUTPUT,
+    Effect,
+    FilledWord,
+    Order,
+    Place,
+    Tool,
+    Word,
+    allows_bash,
+)
 
 _MAX_FILES = 50
 _TROUBLE = 2
@@ -46,7 +55,7 @@ class Grep(Tool):
     )
 
     pattern: FilledWord
-    path: Word = Field(".", description="A file or a folder.")
+    path: Place = Field(".", description="A file or a folder.")
     glob: Word = Field("", description="Only files that match this, such as `*.py`.")
 
     def effect(self) -> Effect:

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.tools.tool import FileTool, FilledWord, Order
+from geode_sandbox.tools.tool import FileTool, FilledPlace, Order
 
 _MAX_LINES = 2000
 _MAX_TEXT = 100_000
@@ -18,7 +18,7 @@ class ReadFile(FileTool):
         "or JPEG image. A relative path starts at the workspace, not at the shell's directory."
     )
 
-    path: FilledWord
+    path: FilledPlace
     offset: int = Field(1, ge=0, description="The first line to read, counting from 1.")
     limit: int = Field(_MAX_LINES, ge=1, description="How many lines.")
 

@@ -43,10 +43,19 @@ def _filled(value: str) -> str:
     return value
 
 
+def _not_from_home(value: str) -> str:
+    # Taken literally it would make a folder named ~, which is a hazard to remove on the host.
+    if value.partition("/")[0] == "~":
+        raise ValueError("only a shell expands ~. Write the home folder's path in full")
+    return value
+
+
 Text = Annotated[str, AfterValidator(_text)]
 FilledText = Annotated[Text, AfterValidator(_filled)]
 Word = Annotated[Text, AfterValidator(_word)]
 FilledWord = Annotated[Word, AfterValidator(_filled)]
+Place = Annotated[Word, AfterValidator(_not_from_home)]
+FilledPlace = Annotated[Place, AfterValidator(_filled)]
 
 
 @dataclass

@@ -14,7 +14,7 @@ from geode_sandbox.guest import pack
 from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import list_tree
 from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
-from geode_sandbox.tools.tool import FileTool, FilledWord, Order
+from geode_sandbox.tools.tool import FileTool, FilledPlace, Order
 
 _TIMEOUT = 3600
 
@@ -29,7 +29,7 @@ class WriteBytes(_Transfer):
     name = "write_bytes"
     writes = True
 
-    path: FilledWord
+    path: FilledPlace
     size: int
     data: bytes = Field(exclude=True)
 
@@ -41,7 +41,7 @@ class WriteBytes(_Transfer):
 class ReadBytes(_Transfer):
     name = "read_bytes"
 
-    path: FilledWord
+    path: FilledPlace
     limit: int
     sink: Sink = Field(exclude=True)
 
@@ -55,7 +55,7 @@ class Upload(_Transfer):
     writes = True
 
     source: str
-    path: FilledWord
+    path: FilledPlace
 
     def claims(self) -> tuple[Claim, ...]:
         # It can place links, and so change what any other call's path means.
@@ -71,7 +71,7 @@ class Upload(_Transfer):
 class Download(_Transfer):
     name = "download"
 
-    path: FilledWord
+    path: FilledPlace
     sink: Sink = Field(exclude=True)
 
     def order(self, policy: Policy) -> Order:

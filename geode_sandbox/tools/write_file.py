@@ -2,7 +2,7 @@
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Text
+from geode_sandbox.tools.tool import FileTool, FilledPlace, Order, Text
 
 
 class WriteFile(FileTool):
@@ -13,7 +13,7 @@ class WriteFile(FileTool):
     )
     writes = True
 
-    path: FilledWord
+    path: FilledPlace
     content: Text
 
     def order(self, policy: Policy) -> Order:

@@ -62,6 +62,7 @@ async def test_an_unknown_tool_and_the_operators_are_out_of_scope(box, tool):
         ("git", {"args": []}, "args"),
         ("git", {"args": "log 'open"}, "args"),
         ("git", {"args": ["log", 5]}, "args.1"),
+        ("write_file", {"path": "~/.bashrc", "content": ""}, "path"),
     ],
 )
 async def test_bad_arguments_name_the_field(box, tool, arguments, field):
