@@ -104,6 +104,11 @@ class Item(NamedTuple):
     """The path of a host file to stream, or else the content itself, or a symlink's target."""
 
 
+def in_git(path: str) -> bool:
+    """Whether it is a `.git`, or below one."""
+    return ".git" in path.split("/")
+
+
 def net_changes(changes: Iterable[Change]) -> list[Change]:
     """What a run of changes comes to, in order of path."""
     first: dict[str, Entry | None] = {}

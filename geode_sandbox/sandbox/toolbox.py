@@ -9,12 +9,12 @@ from typing import IO
 from docker.types import Mount
 
 from geode_sandbox.core.progress import Report
+from geode_sandbox.guest.places import TOOLBOX as MOUNT_POINT
 from geode_sandbox.sandbox.engine import Engine, failure
 from geode_sandbox.sandbox.images import built_image
 from geode_sandbox.sandbox.programs import ProgramFailed, run_program, scratch_file
 from geode_sandbox.sandbox.recipe import TOOLBOX, digest
 
-MOUNT_POINT = "/.geode"
 TOOLBOX_LABEL = "geode-sandbox.toolbox"
 
 INTERPRETER = [f"{MOUNT_POINT}/libexec/geode", "-I", "-S", "-X", "utf8"]

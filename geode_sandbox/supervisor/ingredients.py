@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer, reporter
-from geode_sandbox.core.files import WORKSPACE, Item
+from geode_sandbox.core.files import WORKSPACE, Item, in_git
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.images import Image, find_image
@@ -82,4 +82,4 @@ def read_repo(
 
 
 def outside_git(items: Iterable[Item]) -> Iterable[str]:
-    return (item.path for item in items if "/.git/" not in f"/{item.path}/")
+    return (item.path for item in items if not in_git(item.path))

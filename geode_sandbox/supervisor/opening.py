@@ -8,7 +8,7 @@ from pathlib import Path
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer, Working, reporter
-from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, net_changes
+from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, in_git, net_changes
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import one_line
@@ -152,7 +152,7 @@ class Opener:
         if not repo or not Path(repo).is_dir():
             return []
         _, items, _ = read_repo(Path(repo), self._records.state, self._policy, _ignore)
-        return [item for item in items if ".git" in item.path.split("/")]
+        return [item for item in items if in_git(item.path)]
 
     async def _copy(self, container: Container, known: Tracker) -> tuple[Sandbox, Tracker]:
         self._emit(Working("Copying the container"))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import IO, Any, NamedTuple
 
-from geode_sandbox.core.files import WORKSPACE, Change, Entry, net_changes
+from geode_sandbox.core.files import WORKSPACE, Change, Entry, in_git, net_changes
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Book, read_journal
@@ -42,7 +42,7 @@ class Records:
 
     def workspace_changes(self) -> WorkspaceChanges:
         net = self.net_changes()
-        ignored = [each for each in net if not each.is_tracked and "/.git/" not in f"{each.path}/"]
+        ignored = [each for each in net if not each.is_tracked and not in_git(each.path)]
         return WorkspaceChanges(file_changes(each for each in net if each.is_tracked), ignored)
 
     def blind_spot(self) -> str | None:

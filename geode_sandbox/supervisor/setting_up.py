@@ -10,7 +10,7 @@ from geode_sandbox.config.hosts import PACKAGE_CLIENTS
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer, Working
-from geode_sandbox.core.files import WORKSPACE, Item
+from geode_sandbox.core.files import WORKSPACE, Item, in_git
 from geode_sandbox.core.receipts import Receipt, new_operation
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import counted, printable
@@ -114,7 +114,7 @@ async def _manifest(wiring: Wiring, receipt: Receipt, items: list[Item]) -> Mani
     copied = {WORKSPACE: "", **{f"{WORKSPACE}/{item.path}": item.path for item in items}}
     opened = sorted(copied[p] for p in os.fsdecode(bytes(listing)).split("\0") if p in copied)
     is_known = listing != b"*" and len(opened) <= MAX_OPENED
-    changes = [each for each in wiring.records.net_changes() if "/.git/" not in f"{each.path}/"]
+    changes = [each for each in wiring.records.net_changes() if not in_git(each.path)]
     made = topmost(relative(each.path) for each in changes if each.path not in copied)
     replaced = sorted(
         copied[path]
