@@ -1,0 +1,1 @@
+"""The experiment gate's rules: contract, evidence and decision. Nothing here does I/O."""

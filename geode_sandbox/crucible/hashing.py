@@ -1,0 +1,36 @@
+"""The two hashes that name everything in an experiment."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+
+def digest_of(value: Any) -> str:
+    """SHA-256 of the value's one canonical JSON spelling."""
+    text = json.dumps(
+        value, sort_keys=True, separators=(",", ":"), ensure_ascii=False, allow_nan=False
+    )
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+class TreeFile(NamedTuple):
+    path: str
+    mode: int
+    """As git writes it: 0o100644, 0o100755, or 0o120000 for a symlink."""
+    content: bytes
+
+
+def is_hashed(path: str) -> bool:
+    return not path.endswith(".pyc") and "__pycache__" not in path.split("/")
+
+
+def tree_digest(files: Iterable[TreeFile]) -> str:
+    """The files must come in order of path, so that only one need be in memory."""
+    digest = hashlib.sha256()
+    for path, mode, content in files:
+        if is_hashed(path):
+            for chunk in (b"%o" % mode, path.encode(errors="surrogateescape"), content):
+                digest.update(len(chunk).to_bytes(8, "big"))
+                digest.update(chunk)
+    return digest.hexdigest()

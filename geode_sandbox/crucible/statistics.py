@@ -1,0 +1,50 @@
+"""The paired bootstrap. The same values always give the same result, on any machine."""
+
+import math
+import random
+from collections.abc import Collection, Iterable
+from itertools import islice, repeat
+from typing import NamedTuple
+
+from geode_sandbox.crucible.hashing import digest_of
+
+
+class PairedDifference(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def mean(values: Collection[float]) -> float:
+    return math.fsum(values) / len(values)
+
+
+def paired_difference(
+    pairs: Iterable[tuple[float, float]], confidence: float = 0.95, samples: int = 10_000
+) -> PairedDifference:
+    """The mean of `after - before` over one or more pairs, with its two-sided interval."""
+    deltas = [float(after - before) for before, after in pairs]
+    return bounded_mean(deltas, (1 + confidence) / 2, samples)
+
+
+def bounded_mean(deltas: Collection[float], confidence: float, samples: int) -> PairedDifference:
+    """`low` and `high` are each a one-sided bound at this confidence."""
+    ordered = sorted(deltas)
+    if ordered[0] == ordered[-1]:
+        return PairedDifference(mean(ordered), ordered[0], ordered[0])
+    means = sorted(_resampled_means(ordered, samples))
+    index = max(0, math.ceil((1.0 - confidence) * samples) - 1)
+    return PairedDifference(mean(ordered), means[index], means[-1 - index])
+
+
+def seed_of(ordered: list[float]) -> int:
+    """The data chooses the seed, so nobody can try seeds until one passes."""
+    return int(digest_of(ordered)[:16], 16)
+
+
+def _resampled_means(ordered: list[float], samples: int) -> list[float]:
+    size = len(ordered)
+    # These are the draws of `randrange(size)`, with no Python frame for each.
+    draws = map(random.Random(seed_of(ordered)).getrandbits, repeat(size.bit_length()))
+    picks = map(ordered.__getitem__, filter(size.__gt__, draws))
+    return [math.fsum(islice(picks, size)) / size for _ in range(samples)]
