@@ -1,0 +1,1 @@
+"""Runs Harbor and Terminal-Bench tasks, and reports on the results."""

@@ -1,0 +1,152 @@
+"""What a job's folder holds beside Harbor's own files, and how to read it back."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.messages import Usage
+
+FORMAT = 1
+JOB_FILE = "job.json"
+TRIAL_FILE = "trial.json"
+RECEIPTS_FILE = "receipts.jsonl"
+EARLIER_TRIES = "earlier-tries"
+
+Cause = Literal["build", "sandbox", "verifier", "provider"]
+Phase = Literal["build", "start", "agent", "verifier"]
+
+
+class Flag(BaseModel, frozen=True):
+    """Something in the receipts that puts a reward in doubt."""
+
+    kind: Literal["reward", "tests", "program", "unseen"]
+    path: str
+    change: str
+    receipt: int
+
+
+class Span(BaseModel, frozen=True):
+    started_at: float
+    ended_at: float
+
+
+class StepResult(BaseModel):
+    name: str
+    rewards: dict[str, float] | None = None
+    ending: str | None = None
+    times: dict[Phase, Span] = {}
+
+
+class Trial(BaseModel):
+    """One try at one attempt of a task. Any text here may come from the task or its container."""
+
+    format: Literal[1] = 1
+    name: str
+    """Its folder's."""
+    task: str
+    attempt: int
+    try_number: int = 1
+    status: Literal["scored", "invalid"] = "invalid"
+    reward: float | None = None
+    rewards: dict[str, float] | None = None
+    cause: Cause | None = None
+    error: str | None = None
+    """The name that Harbor has for the failure, or for the agent's time-out."""
+    detail: str | None = None
+    ending: str | None = None
+    """How the agent ended: `completed`, `time_budget_expired` and so on."""
+    flags: list[Flag] = []
+    broken: str | None = None
+    """Why the task itself is not to be trusted, from the last run of its solution."""
+    notes: list[str] = []
+    cost_usd: float | None = 0
+    usage: Usage = Field(default_factory=Usage)
+    started_at: float
+    ended_at: float = 0
+    times: dict[Phase, Span] = {}
+    steps: list[StepResult] = []
+    session: str | None = None
+    image: str | None = None
+    image_map: dict[str, str] = {}
+    network: dict[str, str] = {}
+    """For `agent` and `verifier`: `none`, `open`, or the hosts that the proxy allowed."""
+
+    @property
+    def passed(self) -> bool:
+        return self.reward is not None and self.reward >= 1
+
+
+class TaskEntry(BaseModel, frozen=True):
+    name: str
+    path: str
+    checksum: str = ""
+    source: str | None = None
+    """The dataset or URL that it came from."""
+
+
+class Job(BaseModel):
+    format: Literal[1] = 1
+    id: str
+    started_at: float
+    agent: str
+    """`oracle`, `nop` or `geode-sandbox`."""
+    model: str | None
+    attempts: int
+    tasks: list[TaskEntry]
+    settings: dict[str, Any] = {}
+
+
+def read_job(folder: Path) -> Job:
+    if not (folder / JOB_FILE).is_file():
+        raise UsageError(
+            f"{folder} is not a job: it has no {JOB_FILE}. Give the --out folder of a `bench run`."
+        )
+    return _read(Job, folder / JOB_FILE)
+
+
+def read_tries(folder: Path) -> list[tuple[Path, Trial]]:
+    """Every try that has ended, with its folder, by task, attempt and try."""
+    paths = [*folder.glob(f"*/{TRIAL_FILE}"), *folder.glob(f"{EARLIER_TRIES}/*/{TRIAL_FILE}")]
+    found = [(path.parent, _read(Trial, path)) for path in paths]
+    return sorted(found, key=lambda each: (each[1].task, each[1].attempt, each[1].try_number))
+
+
+def last_tries(tries: Iterable[Trial]) -> list[Trial]:
+    """The one that counts for each task and attempt. `tries` are in the order of `read_tries`."""
+    return list({(each.task, each.attempt): each for each in tries}.values())
+
+
+def read_receipts(trial_folder: Path) -> Iterator[dict[str, Any]]:
+    """None for a try that never had a container."""
+    if (path := trial_folder / RECEIPTS_FILE).is_file():
+        with path.open(encoding="utf-8") as lines:
+            yield from map(json.loads, lines)
+
+
+def summarise(trials: Sequence[Trial]) -> dict[str, Any]:
+    """What `bench run --json` prints."""
+    rewards = [each.reward for each in trials if each.reward is not None]
+    shown = {"task", "attempt", "status", "reward", "cause", "detail", "flags", "broken", "name"}
+    return {
+        "trials": [each.model_dump(include=shown) for each in trials],
+        "mean": sum(rewards) / len(rewards) if rewards else None,
+        "mean_invalid_as_zero": sum(rewards) / len(trials) if trials else None,
+        "invalid": len(trials) - len(rewards),
+    }
+
+
+_Record = TypeVar("_Record", Job, Trial)
+
+
+def _read(model: type[_Record], path: Path) -> _Record:
+    try:
+        return model.model_validate(json.loads(path.read_bytes()))
+    except (ValueError, RecursionError) as error:
+        is_newer = isinstance(error, ValidationError) and error.errors()[0]["loc"] == ("format",)
+        if is_newer:
+            raise UsageError(f"{path} is not in format {FORMAT}. Upgrade geode-sandbox.") from error
+        raise UsageError(f"{path} is damaged. Restore it, or remove its folder.") from error
