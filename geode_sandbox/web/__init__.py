@@ -1,0 +1,1 @@
+"""What our servers and pages share: the guard, the look, and how a call is shown."""
