@@ -13,7 +13,6 @@ from geode_sandbox.core.text import one_line, printable
 
 KIND_MARKS = {"created": ("+", "green"), "modified": ("~", "yellow"), "deleted": ("-", "red")}
 
-_MAIN_ARGUMENTS = ("command", "argv", "args", "pattern", "path")
 _CACHE = re.compile(r"/(__pycache__|\.pytest_cache|\.git)(?:/|$)")
 _NAMES_SHOWN = 3
 
@@ -39,24 +38,16 @@ def short_path(path: str) -> str:
     return one_line(path.removeprefix(f"{WORKSPACE}/"))
 
 
-def gist(arguments: dict[str, Any], limit: int) -> str:
-    """The argument that says most about a call."""
-    main = next((arguments[name] for name in _MAIN_ARGUMENTS if name in arguments), None)
-    if main is None:
-        main = [f"{name}={value}" for name, value in arguments.items()]
-    return one_line(" ".join(map(str, main)) if isinstance(main, list) else str(main), limit)
-
-
 def change_lines(changes: Sequence[Change], limit: int | None) -> list[tuple[str, str]]:
     """Each line with its colour. With a limit, tracked files come first and noise is folded."""
     if limit is None:
         return list(map(_change_line, changes))
-    shown = [change for change in changes if not _is_noise(change)]
+    shown = [change for change in changes if not change.is_noise]
     shown.sort(key=lambda change: not change.is_tracked)
     lines = list(map(_change_line, shown[:limit]))
     if len(shown) > limit:
         lines.append((f"… {len(shown) - limit} more", "bright_black"))
-    if noise := list(filter(_is_noise, changes)):
+    if noise := [change for change in changes if change.is_noise]:
         lines.append((f"· ignored: {ignored_names(noise, _NAMES_SHOWN)}", "bright_black"))
     return lines
 
@@ -72,11 +63,6 @@ def ignored_names(changes: Sequence[Change], limit: int) -> str:
             names[short_path(change.path) + change.remark] = None
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(list(names)[:limit]) + more
-
-
-def _is_noise(change: Change) -> bool:
-    is_inside = change.path.startswith(f"{WORKSPACE}/")
-    return not change.is_tracked and (is_inside or "/__pycache__/" in f"{change.path}/")
 
 
 def _change_line(change: Change) -> tuple[str, str]:

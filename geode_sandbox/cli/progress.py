@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import TYPE_CHECKING, assert_never
 
 from geode_sandbox.cli.driving import read_input
-from geode_sandbox.cli.printing import change_lines, duration, gist, tidy
+from geode_sandbox.cli.printing import change_lines, duration, tidy
 from geode_sandbox.core import events
-from geode_sandbox.core.text import one_line, printable
+from geode_sandbox.core.text import gist, one_line, printable
 from geode_sandbox.tools.approvals import Answer, Approver, Question
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from geode_sandbox.cli import options as o
-from geode_sandbox.cli.printing import change_lines, complain, duration, gist, print_json, say
+from geode_sandbox.cli.printing import change_lines, complain, duration, print_json, say
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.core.text import counted, one_line, printable
+from geode_sandbox.core.text import counted, gist, one_line, printable
 
 if TYPE_CHECKING:
     from geode_sandbox.core.receipts import Receipt

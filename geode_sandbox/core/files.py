@@ -79,6 +79,12 @@ class Change(NamedTuple):
         return bool((self.after and self.after.tracked) or (self.before and self.before.tracked))
 
     @property
+    def is_noise(self) -> bool:
+        """Ignored files and bytecode, which a short list folds away."""
+        is_inside = self.path.startswith(f"{WORKSPACE}/")
+        return not self.is_tracked and (is_inside or "/__pycache__/" in f"{self.path}/")
+
+    @property
     def remark(self) -> str:
         """What to show after the path: a slash for a folder, and any change of mode."""
         before, after = self.before, self.after

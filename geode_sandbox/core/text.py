@@ -1,6 +1,7 @@
 """Making text from a model or a container safe to show to a person."""
 
 import re
+from typing import Any
 
 _ESCAPE_SEQUENCE = re.compile(
     r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]PX^_][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])"
@@ -9,6 +10,7 @@ _ESCAPE_SEQUENCE = re.compile(
 _UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _IN_NAME = re.compile(f"[{_UNSAFE}\t\n\u2028\u2029]")
+_MAIN_ARGUMENTS = ("command", "argv", "args", "pattern", "path")
 
 
 def printable(text: str) -> str:
@@ -21,6 +23,14 @@ def one_line(text: str, limit: int | None = None) -> str:
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
     return _IN_NAME.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def gist(arguments: dict[str, Any], limit: int) -> str:
+    """The argument that says most about a call."""
+    main = next((arguments[name] for name in _MAIN_ARGUMENTS if name in arguments), None)
+    if main is None:
+        main = [f"{name}={value}" for name, value in arguments.items()]
+    return one_line(" ".join(map(str, main)) if isinstance(main, list) else str(main), limit)
 
 
 def cut(text: str, limit: int) -> str:

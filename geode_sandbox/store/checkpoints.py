@@ -29,13 +29,22 @@ class Checkpoints:
 
     def load(self) -> tuple[Any, list[Any]] | None:
         database = self._state.checkpoints
-        states = database.query("SELECT state FROM checkpoints WHERE session = ?", self._session)
+        loop_state = self.loop_state()
         rows = database.query(
             "SELECT message FROM messages WHERE session = ? ORDER BY position", self._session
         )
         try:
             messages = json.loads(f"[{','.join(message for (message,) in rows)}]")
-            return (json.loads(states[0][0]), messages) if states else None
+            return None if loop_state is None else (loop_state, messages)
+        except ValueError as error:
+            raise damaged(database.path, "a checkpoint is unreadable") from error
+
+    def loop_state(self) -> Any:
+        """Without the messages, which may be long. None where nothing is saved."""
+        database = self._state.checkpoints
+        states = database.query("SELECT state FROM checkpoints WHERE session = ?", self._session)
+        try:
+            return json.loads(states[0][0]) if states else None
         except ValueError as error:
             raise damaged(database.path, "a checkpoint is unreadable") from error
 

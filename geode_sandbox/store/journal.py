@@ -53,14 +53,15 @@ class Journal:
             self._failing = True
 
 
-def read_journal(state: StateFolder, book: Book, session: str) -> list[dict[str, Any]]:
-    rows = _book(state, book).query(
-        "SELECT at, kind, body FROM rows WHERE session = ? ORDER BY rowid", session
-    )
+def read_journal(
+    state: StateFolder, book: Book, session: str, after: int = 0, limit: int = -1
+) -> list[dict[str, Any]]:
+    sql = "SELECT at, kind, body FROM rows WHERE session = ? ORDER BY rowid LIMIT ? OFFSET ?"
+    rows = _book(state, book).query(sql, session, limit, after)
     try:
         return [
             {"sequence": sequence, "session": session, "at": at, "kind": kind, **json.loads(body)}
-            for sequence, (at, kind, body) in enumerate(rows, 1)
+            for sequence, (at, kind, body) in enumerate(rows, after + 1)
         ]
     except (ValueError, TypeError) as error:
         raise damaged(_book(state, book).path, "a row is unreadable") from error
