@@ -8,14 +8,27 @@ if TYPE_CHECKING:
     from geode_sandbox.core.files import Change
     from geode_sandbox.core.receipts import Receipt
     from geode_sandbox.core.results import CallResult, RunResult
+    from geode_sandbox.hooks.chain import Hook
     from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.tools.rewrites import ToolRequest
 
-__all__ = ["CallResult", "Change", "GeodeError", "Receipt", "RunResult", "Session"]
+__all__ = [
+    "CallResult",
+    "Change",
+    "GeodeError",
+    "Hook",
+    "Receipt",
+    "RunResult",
+    "Session",
+    "ToolRequest",
+]
 
 _HOMES = {
     "CallResult": "core.results",
     "Change": "core.files",
     "GeodeError": "core.errors",
+    "Hook": "hooks.chain",
+    "ToolRequest": "tools.rewrites",
     "Receipt": "core.receipts",
     "RunResult": "core.results",
     "Session": "supervisor.session",

@@ -7,31 +7,47 @@ from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.core.messages import AssistantMessage, ToolResults
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.store.receipts import ReceiptLog
-from geode_sandbox.tools.executor import result_of
+from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.plan import Plan
 
 
-def close_batch(conversation: Conversation, results: dict[str, CallResult]) -> None:
-    """Give each pending call its one result, in call order."""
+def open_batch(
+    conversation: Conversation, plan: Plan, step: int, child: int | None = None
+) -> list[Call]:
+    """The last message's calls, each under its operation id."""
     state, message = conversation.state, conversation.messages[-1]
     assert isinstance(message, AssistantMessage)
-    answers = (
-        telling.tool_result(call, _up_to_date(results.get(operation, telling.NO_RESULT)))
+    return [
+        Call(call.name, call.arguments, plan, operation, step, call.id, call.problem, child)
         for call, operation in zip(message.calls, state.pending, strict=True)
-    )
+    ]
+
+
+def close_batch(conversation: Conversation, results: list[CallResult]) -> None:
+    """Give each pending call its one result, in call order."""
+    message = conversation.messages[-1]
+    assert isinstance(message, AssistantMessage)
+    answers = (telling.tool_result(*pair) for pair in zip(message.calls, results, strict=True))
     conversation.messages.append(ToolResults(results=tuple(answers)))
-    state.pending = []
+    conversation.state.pending = []
 
 
-def catch_up(conversation: Conversation, log: ReceiptLog, between_calls: list[str]) -> None:
+async def catch_up(
+    conversation: Conversation, executor: Executor, plan: Plan, between_calls: list[str]
+) -> None:
     """Close an unfinished batch from its receipts, and tell of all others since the checkpoint."""
-    state = conversation.state
+    state, log = conversation.state, executor.recorder.log
     unseen = {receipt.operation: receipt for receipt in log.closed(state.receipts_told)}
     if state.pending:
-        results = {}
-        for operation in unseen.keys() & state.pending:
-            result = result_of(receipt := unseen.pop(operation))
-            notes = [telling.INTERRUPTED] if receipt.state == "committed" else []
-            results[operation] = replace(result, notes=[*notes, *result.notes])
+        results = []
+        for call in open_batch(conversation, plan, state.replies):
+            if receipt := unseen.pop(call.operation, None):
+                result = await executor.recalled(call, receipt)
+                notes = [telling.INTERRUPTED] if receipt.state == "committed" else []
+                results.append(replace(result, notes=[*notes, *result.notes]))
+            else:
+                results.append(telling.no_result(call.name))
         close_batch(conversation, results)
     if news := telling.news(unseen.values(), between_calls):
         conversation.say(news)
@@ -46,9 +62,9 @@ def was_settled(conversation: Conversation, log: ReceiptLog) -> bool:
     return any(receipt.tool == "settle" for receipt in log.closed(state.receipts_told))
 
 
-def _up_to_date(result: CallResult) -> CallResult:
+async def up_to_date(executor: Executor, call: Call, result: CallResult) -> CallResult:
     """An outcome that could not be had or stored at first may be on record by now."""
     receipt = result.receipt
-    if result.status == "uncertain" and receipt and receipt.state != "dispatched":
-        return result_of(receipt)
+    if result.status == "uncertain" and receipt and receipt.state != "dispatched" and result.output:
+        return await executor.recalled(call, receipt)
     return result

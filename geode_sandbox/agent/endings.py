@@ -6,7 +6,11 @@ Reason = Literal[
     "natural",
     "forced_text",
     "unverified",
+    "external_verification_required",
     "max_rounds",
+    "time_budget_expired",
+    "session_time_budget_handoff",
+    "session_time_budget_expired",
     "cost_budget_exceeded",
     "context_exhausted",
     "convergence_detected",
@@ -14,6 +18,7 @@ Reason = Literal[
     "model_action_required",
     "billing_error",
     "model_refusal",
+    "input_blocked",
     "user_cancelled",
     "checkpoint_failed",
     "internal_error",
@@ -26,7 +31,12 @@ EXIT_CODES: dict[Reason, int] = {
     "convergence_detected": 1,
     "repeated_success_no_progress": 1,
     "model_refusal": 1,
+    "external_verification_required": 1,
+    "input_blocked": 1,
     "max_rounds": 3,
+    "time_budget_expired": 3,
+    "session_time_budget_handoff": 3,
+    "session_time_budget_expired": 3,
     "cost_budget_exceeded": 3,
     "context_exhausted": 3,
     "model_action_required": 4,
@@ -40,6 +50,10 @@ EXIT_CODES: dict[Reason, int] = {
 def is_finished(reason: Reason | None) -> bool:
     """Whether the model has had its say. Otherwise `resume` goes on with no new prompt."""
     return reason is not None and EXIT_CODES[reason] <= 1
+
+
+def status_of(reason: Reason | None) -> str:
+    return "completed" if reason in ("natural", "forced_text") else reason or "idle"
 
 
 class Ending(Exception):

@@ -1,9 +1,10 @@
 """The system prompt. It is built from these sources and nothing else, then frozen."""
 
+from dataclasses import dataclass, replace
 from datetime import date
-from typing import NamedTuple
 
 from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.core.text import labelled
 
 _INSTRUCTIONS = """\
 You are an expert software engineer. You carry out the user's task from start to finish with the \
@@ -21,40 +22,59 @@ pass, unless that is the task.
 it, and what is still undone. Claim only what you have seen."""
 
 
-class Surroundings(NamedTuple):
+_AS_CHILD = (
+    "Another agent has handed you this task, and works in the same container and shell. It sees "
+    "only your last reply, so put all that it needs there."
+)
+
+
+@dataclass(frozen=True)
+class Briefing:
     has_repo: bool
     is_root: bool
     network: str
     check: str | None
+    model: str
+    time_budget: float | None
+    directives: str | None
+    as_child: str = ""
 
+    def system(self) -> str:
+        # What is the same for every session comes first, so that a provider can cache it.
+        blocks = {
+            "instructions": _INSTRUCTIONS,
+            "sandbox": self._sandbox(),
+            "session": "\n".join(self.facts()),
+            "directives": self.directives,
+            "helper": self.as_child,
+        }
+        return "\n\n".join(labelled(label, text) for label, text in blocks.items() if text)
 
-def system_prompt(surroundings: Surroundings, today: date) -> str:
-    # What is the same for every session comes first, so that a provider can cache it.
-    blocks = {
-        "instructions": _INSTRUCTIONS,
-        "sandbox": _sandbox(surroundings),
-        "session": _session(surroundings, today),
-    }
-    return "\n\n".join(_block(label, text) for label, text in blocks.items())
+    def facts(self) -> list[str]:
+        """What can change while the system prompt is frozen. A new one is told in a message."""
+        facts = [f"Today is {date.today().isoformat()}.", f"You are the model {self.model}."]
+        if self.time_budget:
+            facts.append(f"You have {self.time_budget:g} s for each task.")
+        if self.check:
+            facts.append(
+                f"Your answer is accepted only if this passes in a fresh shell: {self.check}"
+            )
+        return facts
 
+    def opening(self) -> list[str]:
+        """Messages that go before the first prompt: data, which the system prompt must not hold."""
+        return []
 
-def _sandbox(surroundings: Surroundings) -> str:
-    holds = "holds a copy of the user's project" if surroundings.has_repo else "starts empty"
-    user = "You are root." if surroundings.is_root else "You are not root, and cannot use sudo."
-    return (
-        f"The workspace is {WORKSPACE}, and {holds}. The user gets the changes to its files, "
-        f"whether or not you commit them, except for ignored files. {user} {surroundings.network} "
-        "Each result lists the paths that the call changed. An error, a time-out or an "
-        "interruption undoes nothing."
-    )
+    def for_child(self, role: str | None) -> "Briefing":
+        as_child = _AS_CHILD + (f" Your role: {role}." if role else "")
+        return replace(self, check=None, time_budget=None, as_child=as_child)
 
-
-def _session(surroundings: Surroundings, today: date) -> str:
-    check = surroundings.check
-    checked = f"\nYour answer is accepted only if this passes in a fresh shell: {check}"
-    return f"Today is {today.isoformat()}.{checked if check else ''}"
-
-
-def _block(label: str, text: str) -> str:
-    inert = text.replace(f"</{label}", f"<\\/{label}")
-    return f"<{label}>\n{inert}\n</{label}>"
+    def _sandbox(self) -> str:
+        holds = "holds a copy of the user's project" if self.has_repo else "starts empty"
+        user = "You are root." if self.is_root else "You are not root, and cannot use sudo."
+        return (
+            f"The workspace is {WORKSPACE}, and {holds}. The user gets the changes to its files, "
+            f"whether or not you commit them, except for ignored files. {user} {self.network} "
+            "Each result lists the paths that the call changed. An error, a time-out or an "
+            "interruption undoes nothing."
+        )

@@ -12,9 +12,6 @@ from geode_sandbox.tools.notes import BETWEEN_CALLS, summary
 INTERRUPTED = (
     "The session was interrupted during this call. It ran once, and its changes are still in place."
 )
-NO_RESULT = CallResult(
-    "error", "The session was interrupted before this call had a result. It changed nothing."
-)
 
 _MAX_RECEIPTS = 20
 _ACTS = {
@@ -37,6 +34,15 @@ def tool_result(call: ToolCall, result: CallResult) -> ToolResult:
         text=text or "[No output.]",
         is_error=result.status != "ok",
         images=tuple(map(_image, result.images)),
+    )
+
+
+def no_result(tool: str) -> CallResult:
+    effect = (
+        "Its helpers' changes are still in place" if tool == "delegate" else "It changed nothing"
+    )
+    return CallResult(
+        "error", f"The session was interrupted before this call had a result. {effect}."
     )
 
 

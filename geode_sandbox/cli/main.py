@@ -13,6 +13,7 @@ from geode_sandbox.cli import audit, changes, policies, recovery, running, secre
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
+from geode_sandbox.cli.review import review
 from geode_sandbox.core.errors import GeodeError
 
 _READER_LEFT = 141
@@ -51,6 +52,7 @@ app.command("cp")(changes.copy)
 app.command()(recovery.undo)
 app.command()(recovery.fork)
 app.command()(recovery.settle)
+app.command()(review)
 app.command()(recovery.shell)
 app.command("rm")(sessions.remove)
 app.command("gc")(sessions.collect)

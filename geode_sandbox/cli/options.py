@@ -1,8 +1,11 @@
 """The arguments and options that several commands share."""
 
+import functools
 import os
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
@@ -63,9 +66,95 @@ Check = Annotated[
 CheckTimeout = Annotated[
     float | None, Option(metavar="SECONDS", help="How long the check may take. Default: 600.")
 ]
-Judge = Annotated[str | None, Option(metavar="none", help="Who judges the answer, after --check.")]
+Judge = Annotated[
+    str | None,
+    Option(metavar="llm|jev|none", help="Who judges the answer. Default: llm; none for replay/."),
+]
+JudgeModel = Annotated[
+    str | None, Option(metavar="PROVIDER/MODEL", help="The judge's model. Default: the agent's.")
+]
+JudgeBaseUrl = Annotated[str | None, Option(metavar="URL", help="Where the judge's API is.")]
+Effort = Annotated[
+    str | None, Option(metavar="LEVEL", help="low, medium, high (the default), xhigh or max.")
+]
+ContextWindow = Annotated[
+    int | None, Option(metavar="TOKENS", help="The window of a model that we do not list.")
+]
+Directives = Annotated[str | None, Option(metavar="TEXT", help="Add this to the system prompt.")]
+
+
+def _seconds(help: str) -> Any:
+    return Annotated[float | None, Option(metavar="SECONDS", help=help)]
+
+
 Budget = Annotated[float | None, Option(metavar="USD", help="Stop at this cost.")]
 MaxTurns = Annotated[int | None, Option(metavar="N", help="Stop after this many replies.")]
+
+Group = dict[str, Any]
+
+AGENT: Group = {
+    "model": Model,
+    "base_url": BaseUrl,
+    "effort": Effort,
+    "context_window": ContextWindow,
+    "directives": Directives,
+    "check": Check,
+    "check_timeout": CheckTimeout,
+    "judge": Judge,
+    "judge_model": JudgeModel,
+    "judge_base_url": JudgeBaseUrl,
+    "budget": Budget,
+    "max_turns": MaxTurns,
+    "time_budget": _seconds("Stop a turn after this long."),
+    "session_time": _seconds("The same, for all of the session's turns together."),
+    "idle_timeout": _seconds("Give up on a silent model request. Default: 300."),
+    "approval_timeout": _seconds("Take silence for a no. Default: 120."),
+}
+CONTAINER: Group = {
+    "image": Image,
+    "policy": PolicyName,
+    "setup": Setup,
+    "no_cache": NoCache,
+    "allow": Allow,
+    "ask": Ask,
+    "network": Network,
+    "env": Variables,
+    "memory": Memory,
+    "cpus": Cpus,
+    "backend": Backend,
+}
+
+
+def taking(*groups: Group) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a command these options too. Those that were set reach its `**chosen`.
+
+    They are ready to be keywords of `Session.open`.
+    """
+    shared = {name: kind for group in groups for name, kind in group.items()}
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=_unset(kind), annotation=kind)
+        for name, kind in shared.items()
+    ]
+
+    def extend(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def extended(**given: Any) -> None:
+            if "env" in shared:
+                given["env"] = variables(given["env"])
+            command(
+                **{k: v for k, v in given.items() if k not in shared or v is not _unset(shared[k])}
+            )
+
+        own = [p for p in signature(command).parameters.values() if p.kind != p.VAR_KEYWORD]
+        vars(extended)["__signature__"] = Signature([*own, *added])
+        extended.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return extended
+
+    return extend
+
+
+def _unset(kind: Any) -> bool | None:
+    return False if get_args(kind)[0] is bool else None
 
 
 def repo_folder(repo: str | None) -> str | Path | None:

@@ -10,30 +10,14 @@ from geode_sandbox.cli import options as o
 from geode_sandbox.core.errors import UsageError
 
 
+@o.taking(o.AGENT, o.CONTAINER)
 def run(
     task: Annotated[str, typer.Argument(metavar="TASK", help="What to do. - reads it from stdin.")],
     repo: o.Repo = None,
-    model: o.Model = None,
-    base_url: o.BaseUrl = None,
-    check: o.Check = None,
-    check_timeout: o.CheckTimeout = None,
-    judge: o.Judge = None,
-    budget: o.Budget = None,
-    max_turns: o.MaxTurns = None,
-    image: o.Image = None,
-    policy: o.PolicyName = None,
-    setup: o.Setup = None,
-    no_cache: o.NoCache = False,
-    allow: o.Allow = None,
-    ask: o.Ask = False,
-    network: o.Network = None,
-    env: o.Variables = None,
-    memory: o.Memory = None,
-    cpus: o.Cpus = None,
     id: o.ChosenId = None,
     rm: o.Remove = False,
-    backend: o.Backend = None,
     json: o.Json = False,
+    **chosen: Any,
 ) -> None:
     """Have an agent carry out a task, on a copy of your repo.
 
@@ -51,21 +35,13 @@ def run(
     from geode_sandbox.supervisor.session import Session
 
     task = _read_task(task)
-    model, base_url = default_model(model, base_url)
-    limits = {"check_timeout": check_timeout, "budget": budget, "max_turns": max_turns}
-    agent = {"task": task, "model": model, "base_url": base_url, "check": check, "judge": judge}
-    box = {"image": image, "policy": policy, "memory": memory, "cpus": cpus, "backend": backend}
-    session = {"repo": o.repo_folder(repo), "env": o.variables(env), "id": id, "keep": not rm}
-    reach = {
-        "setup": setup,
-        "no_cache": no_cache,
-        "allow": allow or (),
-        "ask": ask,
-        "network": network,
-    }
-    run_turn(Session.open, {**agent, **limits, **box, **reach, **session}, task, json)
+    model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
+    chosen |= {"task": task, "model": model, "base_url": base_url}
+    chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
+    run_turn(Session.open, chosen, task, json)
 
 
+@o.taking(o.AGENT)
 def resume(
     session: o.SessionName = None,
     prompt: Annotated[
@@ -74,15 +50,9 @@ def resume(
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="If the container is gone, rebuild the workspace.")
     ] = False,
-    model: o.Model = None,
-    base_url: o.BaseUrl = None,
-    check: o.Check = None,
-    check_timeout: o.CheckTimeout = None,
-    judge: o.Judge = None,
-    budget: o.Budget = None,
-    max_turns: o.MaxTurns = None,
     rm: o.Remove = False,
     json: o.Json = False,
+    **chosen: Any,
 ) -> None:
     """Go on after a crash, a stop or a finished turn. No call is run twice."""
     from geode_sandbox.cli.turns import run_turn, wants_rebuild
@@ -92,9 +62,7 @@ def resume(
     if session is not None and prompt is None and any(each.isspace() for each in session):
         session, prompt = None, session
     prompt = None if prompt is None else _read_task(prompt)
-    limits = {"check_timeout": check_timeout, "budget": budget, "max_turns": max_turns}
-    agent = {"model": model, "base_url": base_url, "check": check, "judge": judge}
-    chosen = {**agent, **limits, "id": session, "keep": False if rm else None}
+    chosen |= {"id": session, "keep": False if rm else None}
     try:
         run_turn(Session.resume, {**chosen, "rebuild": rebuild}, prompt, json)
     except ContainerGone as gone:
@@ -103,6 +71,7 @@ def resume(
         run_turn(Session.resume, {**chosen, "rebuild": True}, prompt, json)
 
 
+@o.taking(o.CONTAINER)
 def execute(
     program: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARG]...")],
     repo: o.Repo = None,
@@ -113,20 +82,10 @@ def execute(
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="Kill it after this long, and exit 124.")
     ] = None,
-    image: o.Image = None,
-    policy: o.PolicyName = None,
-    setup: o.Setup = None,
-    no_cache: o.NoCache = False,
-    allow: o.Allow = None,
-    ask: o.Ask = False,
-    network: o.Network = None,
-    env: o.Variables = None,
-    memory: o.Memory = None,
-    cpus: o.Cpus = None,
     id: o.ChosenId = None,
     rm: o.Remove = False,
-    backend: o.Backend = None,
     json: o.Json = False,
+    **chosen: Any,
 ) -> None:
     """Run one program in a container, with no model.
 
@@ -137,19 +96,17 @@ def execute(
 
     if timeout is not None and not 0 < timeout < math.inf:
         raise UsageError("--timeout must be a number of seconds above 0.")
-    box: dict[str, Any] = {"image": image, "policy": policy, "memory": memory, "cpus": cpus}
-    box |= {"backend": backend, "id": id, "setup": setup, "no_cache": no_cache}
-    box |= {"allow": allow or (), "ask": ask, "network": network}
-    if ask and stdin:
+    if chosen.get("ask") and stdin:
         raise UsageError("--ask needs the keyboard, which -i gives to the program. Choose one.")
-    chosen: dict[str, Any] = {"env": o.variables(env), "keep": not rm}
     if session is None:
-        chosen |= {**box, "repo": o.repo_folder(repo), "title": " ".join(program)}
-        return run_program(Session.open, chosen, program, stdin, timeout, json)
-    if fixed := [name for name, value in {**box, "repo": repo, "env": env}.items() if value]:
+        chosen |= {"repo": o.repo_folder(repo), "id": id, "title": " ".join(program)}
+        return run_program(Session.open, {**chosen, "keep": not rm}, program, stdin, timeout, json)
+    if fixed := [name for name, value in {**chosen, "id": id, "repo": repo}.items() if value]:
         option = fixed[0].replace("_", "-")
         raise UsageError(f"A session keeps its own --{option}. Leave out that or --session.")
-    return run_program(Session.resume, {**chosen, "id": session}, program, stdin, timeout, json)
+    return run_program(
+        Session.resume, {"id": session, "keep": not rm}, program, stdin, timeout, json
+    )
 
 
 def _read_task(task: str) -> str:

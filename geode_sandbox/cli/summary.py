@@ -15,12 +15,21 @@ _HEADINGS = {
     "idle": "Nothing to do",
     "unverified": "Not verified",
     "user_cancelled": "Interrupted",
+    "external_verification_required": "Held for review",
+    "input_blocked": "Blocked",
     "max_rounds": "Out of rounds",
+    "time_budget_expired": "Out of time",
+    "session_time_budget_handoff": "Nearly out of time",
+    "session_time_budget_expired": "Out of time",
     "cost_budget_exceeded": "Out of budget",
     "context_exhausted": "Out of context",
     "convergence_detected": "Stuck",
     "repeated_success_no_progress": "Stuck",
     "model_refusal": "Refused",
+}
+_MORE = {
+    "cost_budget_exceeded": " --budget USD",
+    "session_time_budget_expired": " --session-time SECONDS",
 }
 
 
@@ -31,7 +40,7 @@ def show_summary(result: RunResult, progress: Progress, with_answer: bool) -> No
     if with_answer and tidy(result.answer):
         _show_answer(result.answer, progress)
     _show_changes(result, records, progress)
-    _show_ending(result, progress)
+    _show_ending(result, bool(records.record.options["check"]), progress)
     steps = _next_steps(result, records)
     width = max(len(command) for command, _ in steps)
     for command, purpose in steps:
@@ -48,10 +57,10 @@ def _show_answer(answer: str, progress: Progress) -> None:
     return progress.line()
 
 
-def _show_ending(result: RunResult, progress: Progress) -> None:
+def _show_ending(result: RunResult, has_check: bool, progress: Progress) -> None:
     heading = _HEADINGS.get(result.status, "Failed")
     if result.status == "completed" and result.verified:
-        heading += ", and the check passed"
+        heading += ", and the check passed" if has_check else ", and the judge passed it"
     colour = "green" if result.exit_code == 0 else "red"
     progress.line((heading, f"bold {colour}"), (_cost(result), "dim"))
     if result.error:
@@ -96,7 +105,8 @@ def _next_steps(result: RunResult, records: Records) -> list[tuple[str, str]]:
             steps.append((f"apply {name}", "write them into the repo"))
         elif record.container:
             steps.append((f"cp {name}:. FOLDER", "copy the workspace out"))
+    if result.status == "external_verification_required":
+        steps.append((f"review {name}", "read the answer, and release or reject it"))
     if result.exit_code > 1 and record.container:
-        budget = " --budget USD" * (result.status == "cost_budget_exceeded")
-        steps.append((f"resume {name}{budget}", "go on with the task"))
+        steps.append((f"resume {name}{_MORE.get(result.status, '')}", "go on with the task"))
     return steps

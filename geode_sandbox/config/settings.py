@@ -2,8 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
 
 from geode_sandbox.config.folders import config_folder, shipped
+from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
 from geode_sandbox.config.policy import DEFAULT_POLICY
 from geode_sandbox.config.toml_files import Table, read_toml, validated
 from geode_sandbox.core.errors import UsageError
@@ -15,6 +19,13 @@ class Settings(Table, frozen=True):
     """Used only with `model`, so that another provider's key is never sent there."""
     image: str = "base"
     policy: str = DEFAULT_POLICY
+    judge: Literal["llm", "jev", "none"] | None = None
+    judge_model: str | None = None
+    judge_base_url: str | None = None
+    approval_timeout: float | None = Field(None, gt=0, allow_inf_nan=False)
+    hooks: list[HookSettings] = Field(default_factory=list)
+    observers: list[ObserverSettings] = Field(default_factory=list)
+    opentelemetry: bool = False
 
 
 def load_settings() -> Settings:

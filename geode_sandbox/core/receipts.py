@@ -17,6 +17,10 @@ BACKGROUND = "background"
 
 MAX_OUTPUT = 32 * 1024
 
+PERSONAL = "[personal data, not stored]"
+PERSONAL_ARGUMENTS: dict[str, Any] = {"personal": PERSONAL}
+"""What every store has in place of a personal call's output, and of its arguments."""
+
 canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 """The same text for the same value, in every process."""
 
@@ -42,6 +46,8 @@ class Receipt:
     locks: list[str] = field(default_factory=list)
     step: int | None = None
     call_id: str | None = None
+    child: int | None = None
+    """The number of the delegated task that made the call."""
     container: str = ""
     boot: str = ""
     """Which run of the guest got the call. No other run can know its outcome."""
@@ -58,6 +64,12 @@ class Receipt:
     network: list[dict[str, Any]] = field(default_factory=list)
     git_head: dict[str, str] | None = None
     """`before` and `after`, where the call moved the workspace's HEAD."""
+    images: list[str] = field(default_factory=list)
+    """The digests of the call's images in the blob store."""
+
+    @property
+    def is_personal(self) -> bool:
+        return self.arguments == PERSONAL_ARGUMENTS and not self.arguments_sha256
 
     def to_record(self) -> dict[str, Any]:
         """The stored and signed form."""

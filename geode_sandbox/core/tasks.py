@@ -1,8 +1,11 @@
 """Work that must reach its end, even where whoever waits for it is cancelled."""
 
 import asyncio
+import inspect
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import TypeVar
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -32,3 +35,25 @@ async def in_thread(function: Callable[[], T]) -> T:
 async def each_in_thread(pieces: Iterator[bytes]) -> AsyncIterator[bytes]:
     while (piece := await in_thread(lambda: next(pieces, None))) is not None:
         yield piece
+
+
+async def call_out(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the operator's code, async or not, so that a cancel or a time-out need not wait for it.
+
+    A plain function gets a thread of its own, which does not hold up the process's exit.
+    """
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments)
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function(*arguments))
+            except BaseException as error:  # noqa: BLE001  Even sys.exit() is only a failure.
+                is_ordinary = isinstance(error, Exception) and type(error) is not StopIteration
+                future.set_exception(error if is_ordinary else RuntimeError(repr(error)))
+
+    threading.Thread(target=run, daemon=True).start()
+    result = await asyncio.wrap_future(future)
+    return await result if inspect.isawaitable(result) else result

@@ -74,3 +74,9 @@ class ScreenFilter:
             data, self._held = data[: held.start()], held[1] + held[2] if held[1] else held[0]
         # CAN ends any sequence, so what is on either side of a dropped one cannot join up.
         return self._DROPPED.sub(b"\x18", data)
+
+
+def labelled(label: str, text: str) -> str:
+    """A block for a model to read, whose text cannot close the label."""
+    inert = re.sub(rf"<(?=\s*/\s*{re.escape(label)})", r"<\\", text, flags=re.IGNORECASE)
+    return f"<{label}>\n{inert}\n</{label}>"

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.models.base import Model
-from geode_sandbox.models.providers import PROVIDERS, UNLISTED_WINDOW, Endpoint, Provider
+from geode_sandbox.models.providers import PROVIDERS, TYPESAFE, UNLISTED_WINDOW, Endpoint, Provider
 from geode_sandbox.models.replay import ReplayModel, read_replay
 
 DEFAULT_MODEL = "anthropic/claude-opus-5-5"
@@ -52,6 +52,25 @@ def choose_model(
         idle_seconds=idle_seconds,
     )
     return ModelChoice(endpoint.name, provider.name, lambda _: _adapter(endpoint))
+
+
+def choose_jev(spec: str | None, base_url: str | None) -> Endpoint:
+    spec = spec or "jev-1.13.0"
+    if spec.startswith("openrouter/typesafe/"):
+        provider, model = PROVIDERS["openrouter"], spec.removeprefix("openrouter/")
+    elif re.fullmatch(r"(typesafe/)?jev-[\w.-]+", spec):
+        provider, model = TYPESAFE, spec.removeprefix("typesafe/")
+    else:
+        raise UsageError(
+            f"--judge jev cannot use {spec!r}. Give --judge-model jev-1.13.0 or "
+            "openrouter/typesafe/jev-1.13, or leave it out."
+        )
+    if not os.environ.get(provider.key_variable, "").strip():
+        raise UsageError(
+            f"--judge jev needs a key, and {provider.key_variable} is not set. Set it, or choose "
+            "--judge llm or none."
+        )
+    return Endpoint(provider, model, _base_url(provider, base_url), _key(provider), 32_000, 30)
 
 
 def _choose_replay(file: str, window: int) -> ModelChoice:

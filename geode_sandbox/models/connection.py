@@ -54,7 +54,7 @@ class Connection:
             http_client=httpx2.AsyncClient(
                 event_hooks={"request": [self._set_headers]},
                 limits=_limits(endpoint.base_url),
-                trust_env=not _is_loopback(endpoint.base_url),
+                trust_env=not is_loopback(endpoint.base_url),
             ),
         )
         for name in _LAZY_IMPORTS:
@@ -132,7 +132,7 @@ def _limits(url: str) -> httpx2.Limits:
     return httpx2.Limits(max_keepalive_connections=0)
 
 
-def _is_loopback(url: str) -> bool:
+def is_loopback(url: str) -> bool:
     host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -75,6 +75,11 @@ _LOCAL = Provider("local", "GEODE_SANDBOX_LOCAL_API_KEY", None, {})
 
 PROVIDERS = {p.name: p for p in (_ANTHROPIC, _OPENAI, _ZAI, _OPENROUTER, _LOCAL)}
 
+TYPESAFE = Provider("typesafe", "TYPESAFE_API_KEY", "https://api.typesafe.ai/v1", {})
+"""It only judges."""
+
+KEY_VARIABLES = [provider.key_variable for provider in (*PROVIDERS.values(), TYPESAFE)]
+
 
 @dataclass(frozen=True)
 class Endpoint:

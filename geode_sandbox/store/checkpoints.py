@@ -48,10 +48,16 @@ class Checkpoints:
         except ValueError as error:
             raise damaged(database.path, "a checkpoint is unreadable") from error
 
+    def of_child(self, number: int) -> "Checkpoints":
+        """Those of the session's delegated task of this number."""
+        return Checkpoints(self._state, f"{self._session}/{number}", self._redactor)
+
     def remove(self) -> None:
+        """Its children's too: "0" is the character after "/"."""
+        ours = "session = ?1 OR (session > ?1 || '/' AND session < ?1 || '0')"
         with self._state.checkpoints.transaction() as connection:
             for table in ("checkpoints", "messages"):
-                connection.execute(f"DELETE FROM {table} WHERE session = ?", (self._session,))
+                connection.execute(f"DELETE FROM {table} WHERE {ours}", (self._session,))
 
     def _text(self, value: Any) -> str:
         return self._redactor.text(json.dumps(value))

@@ -1,5 +1,6 @@
 """The timeline and the evidence ledger: redacted, append-only, and never replayed into state."""
 
+import copy
 import hashlib
 import json
 import time
@@ -26,9 +27,26 @@ class Journal:
     ) -> None:
         self._state, self._session, self._redactor, self._warn = state, session, redactor, warn
         self._failing = False
+        self._tags: dict[str, Any] = {}
+        self.listener: Callable[[str, dict[str, Any]], None] | None = None
+        """Hears each timeline row, and what is only announced."""
+
+    def tagged(self, **tags: Any) -> "Journal":
+        """The same journal, with these fields in each row."""
+        tagged = copy.copy(self)
+        tagged._tags = tags
+        return tagged
 
     def note(self, kind: str, **fields: Any) -> None:
-        self._append("timeline", kind, self._redactor.data(fields))
+        fields = self._redactor.data({**fields, **self._tags})
+        self._append("timeline", kind, fields)
+        if self.listener:
+            self.listener(kind, fields)
+
+    def announce(self, kind: str, **fields: Any) -> None:
+        """Tell the observers of something that is not worth storing."""
+        if self.listener:
+            self.listener(kind, self._redactor.data({**fields, **self._tags}))
 
     def attest(self, kind: str, summary: str, **fields: Any) -> None:
         """A decision: it goes in the timeline, and in the ledger with a hash to correlate it."""

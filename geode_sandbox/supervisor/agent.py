@@ -1,102 +1,54 @@
 """A session's model and conversation, and the turns that it runs."""
 
 import asyncio
+from collections.abc import Sequence
 from contextlib import suppress
-from datetime import date
 from functools import cached_property
+from typing import Any
 
-from geode_sandbox.agent import telling
+from geode_sandbox.agent import delegating, telling
+from geode_sandbox.agent.budgets import Budgets, Limits, Purse
 from geode_sandbox.agent.catching_up import catch_up, was_settled
+from geode_sandbox.agent.checks import changed_tests
 from geode_sandbox.agent.conversation import Conversation
-from geode_sandbox.agent.endings import is_finished
-from geode_sandbox.agent.prompt import Surroundings, system_prompt
-from geode_sandbox.agent.turn import Limits, Turn
-from geode_sandbox.agent.verify import changed_tests
-from geode_sandbox.config.policy import Policy
+from geode_sandbox.agent.endings import is_finished, status_of
+from geode_sandbox.agent.state import TurnState
+from geode_sandbox.agent.turn import Turn
+from geode_sandbox.agent.verify import Verifier
 from geode_sandbox.core.errors import EngineError, StorageError, UsageError
-from geode_sandbox.core.events import Notice, Observer, Working
-from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.events import Notice, Working
 from geode_sandbox.core.results import RunResult
-from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.models.base import Model
-from geode_sandbox.models.catalog import ModelChoice, choose_model
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Journal
-from geode_sandbox.supervisor import networking
+from geode_sandbox.supervisor.briefing import briefing_for
+from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.options import Options, checked_task
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.toolset import Toolset
+from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.tools.executor import Executor
-from geode_sandbox.tools.plan import Plan
+from geode_sandbox.tools.loop import Assignment, Loop
+from geode_sandbox.tools.task_graph import TaskGraph
+from geode_sandbox.tools.tool import Done
 
 
-class ModelLoader:
-    """An SDK takes a second to import, so a new session does that while its container starts."""
-
-    def __init__(self, options: Options, eager: bool = True) -> None:
-        self._options, self._eager = options, eager
-        self._loading: asyncio.Future[Model] | None = None
-
-    @property
-    def name(self) -> str | None:
-        return None if self._options.model is None else self._choice.name
-
-    async def check(self) -> None:
-        """Refuse a wrong model, or a budget that cannot be kept, before anything is stored."""
-        choice = self._choice
-        if self._options.budget is None:
-            return
-        model = await in_thread(choice.load)
-        await model.aclose()
-        if not model.priced:
-            raise UsageError(
-                f"The price of {model.name} is not known, so --budget cannot be kept. "
-                "Limit the run with --max-turns instead."
-            )
-
-    async def model(self, replies_so_far: int) -> Model:
-        return await asyncio.shield(self._load(replies_so_far))
-
-    async def __aenter__(self) -> "ModelLoader":
-        if self._eager and self._options.model:
-            await self.check()
-            self._load(0)
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        if self._loading and self._loading.done() and not self._loading.exception():
-            await self._loading.result().aclose()
-
-    @cached_property
-    def _choice(self) -> ModelChoice:
-        if self._options.model is None:
-            raise UsageError(
-                "The session has no model. Give one with -m, or with model= in Python."
-            )
-        return choose_model(self._options.model, self._options.base_url)
-
-    def _load(self, replies_so_far: int) -> asyncio.Future[Model]:
-        if self._loading is None:
-            loop = asyncio.get_running_loop()
-            self._loading = loop.run_in_executor(None, self._choice.load, replies_so_far)
-        return self._loading
-
-
-class Agent:
+class Agent(Loop):
     def __init__(
         self,
         records: Records,
         options: Options,
         loader: ModelLoader,
-        plan: Plan,
+        toolset: Toolset,
         executor: Executor,
-        journal: Journal,
-        redactor: Redactor,
-        emit: Observer,
+        watchers: Watchers,
     ) -> None:
-        self._records, self._options, self._loader, self._plan = records, options, loader, plan
-        self._executor, self._journal = executor, journal
-        self._redactor, self._emit = redactor, emit
+        self.options = options
+        self._records, self._loader, self._toolset = records, loader, toolset
+        self._executor, self._watchers, self._emit = executor, watchers, watchers.emit
+        self._workshop, self._redactor = executor.recorder.workshop, records.log.redactor
+        self._journal = self._workshop.journal
         self._one_turn_at_a_time = asyncio.Lock()
+        self._turn: Turn | None = None
         self._has_run = False
 
     @cached_property
@@ -116,13 +68,15 @@ class Agent:
     async def run(self, task: str | None) -> RunResult:
         async with self._one_turn_at_a_time:
             conversation = self.conversation
+            if conversation.state.turn.held:
+                return self._still_held(task)
             if conversation.messages and not self._has_run:
                 newer = self._records.log.with_changes(conversation.state.receipts_told)
                 if text := telling.kept_changes(newer):
                     self._emit(Notice(text))
             self._has_run = True
             if task is None and not conversation.messages:
-                task = self._options.task
+                task = self.options.task
             if task is not None:
                 await self._run_turn(self._redactor.text(checked_task(task)))
             elif conversation.messages and not self.is_finished:
@@ -130,6 +84,21 @@ class Agent:
             else:
                 self._rest()
             return self.result()
+
+    async def compact(self) -> bool:
+        async with self._one_turn_at_a_time:
+            conversation, turn = self.conversation, await self._new_turn()
+            if not conversation.messages:
+                return False
+            await catch_up(conversation, self._executor, turn.plan, self._executor.take_news())
+            return await turn.compactor.compact()
+
+    async def change(self, changes: dict[str, Any]) -> None:
+        async with self._one_turn_at_a_time:
+            await self._loader.switch(options := self.options.changed(changes))
+            self.options = options.model_copy(update={"model": self._loader.name})
+            self._records.update(options=self.options.model_dump())
+            await self._toolset.plan(refresh=True)
 
     @property
     def is_finished(self) -> bool:
@@ -152,7 +121,7 @@ class Agent:
             changed_tests=changed_tests(changed),
         )
 
-    def bequeath(self, fork: str) -> None:
+    async def bequeath(self, fork: str) -> None:
         """Give a fork a copy of the conversation, level with the receipts. Ours is untouched."""
         if self._one_turn_at_a_time.locked():
             raise UsageError("The session is in the middle of a turn. Wait for it, or cancel it.")
@@ -161,16 +130,45 @@ class Agent:
         state, redactor = self._records.state, self._redactor
         journal = Journal(state, fork, redactor, lambda text: self._emit(Notice(text)))
         copy = Conversation(Checkpoints(state, fork, redactor), journal)
-        copy.messages = list(self.conversation.messages)
+        copy.messages = list(self.conversation.storable(0))
         copy.state = self.conversation.state.model_copy(deep=True)
-        catch_up(copy, self._records.log, [])
-        copy.state.receipts_told = 0
+        await catch_up(copy, self._executor, await self._toolset.plan(), [])
+        copy.state.receipts_told = copy.state.turn.receipts_before = 0
         copy.save()
 
     @property
+    def has_model(self) -> bool:
+        return self.options.model is not None
+
+    @property
+    def tasks(self) -> TaskGraph:
+        return self.conversation.state.tasks
+
+    def keep_tasks(self, tasks: TaskGraph) -> None:
+        self.conversation.state.tasks = tasks
+        self.conversation.save()
+        self._journal.announce("plan", counts=dict(tasks.counts()))
+
+    async def delegate(self, assignments: Sequence[Assignment]) -> Done:
+        parent = self._turn or await self._new_turn()
+        return await delegating.delegate(parent, assignments, self._loader.another, self._slots)
+
+    @cached_property
+    def _slots(self) -> asyncio.Semaphore:
+        """A replay's lines go to its children in order."""
+        return asyncio.Semaphore(1 if self._loader.is_replay else delegating.AT_ONCE)
+
+    @property
     def _status(self) -> str:
-        reason = self.conversation.state.turn.reason
-        return "completed" if reason in ("natural", "forced_text") else reason or "idle"
+        return status_of(self.conversation.state.turn.reason)
+
+    def _still_held(self, task: str | None) -> RunResult:
+        if task is not None:
+            raise UsageError(
+                "The session's last answer is held for review. First release or reject it: "
+                f"geode-sandbox review {self._records.record.id}"
+            )
+        return self.result()
 
     def _rest(self) -> None:
         name = self._records.record.id
@@ -181,32 +179,57 @@ class Agent:
         self._records.update(status=self._status)
 
     async def _run_turn(self, task: str | None) -> None:
-        options, record = self._options, self._records.record
-        self._emit(Working("Loading the model's SDK"))
-        model = await self._loader.model(self.conversation.state.replies)
-        surroundings = Surroundings(
-            has_repo=record.repo is not None,
-            is_root=record.user in ("root", "0"),
-            network=networking.describe(Policy.model_validate(record.policy)),
-            check=options.check,
-        )
-        turn = Turn(
-            session=record.id,
-            conversation=self.conversation,
-            model=model,
-            plan=self._plan,
-            executor=self._executor,
-            journal=self._journal,
-            limits=Limits(options.check, options.check_timeout, options.budget, options.max_turns),
-            system_prompt=lambda: system_prompt(surroundings, date.today()),
-            emit=self._emit,
-        )
-        # What stays on record if this process dies.
-        self._records.update(status="interrupted", title=record.title or (task or "")[:200])
+        state, record = self.conversation.state, self._records.record
+        self._executor.hooks.ids["turn"] = state.turns + (task is not None)
+        self._turn = turn = await self._new_turn()
         try:
+            if task is not None and (task := await self._submit(task)) is None:
+                return
+            # What stays on record if this process dies.
+            self._records.update(status="interrupted", title=record.title or (task or "")[:200])
             await turn.run(task)
             with suppress(EngineError, StorageError):  # The turn has already said so.
                 await self._executor.recorder.look(thorough=True)
         finally:
+            self._turn = None
             with suppress(StorageError):
                 self._records.update(status=self._status)
+
+    async def _submit(self, prompt: str) -> str | None:
+        """The prompt as the hooks leave it. One that they block is not stored."""
+        answers = await self._executor.hooks.run("UserPromptSubmit", prompt=prompt)
+        if not (why := answers.failure or answers.why("block")):
+            return checked_task(answers.rewritten.get("prompt", prompt))
+        turn = self.conversation.state.turn = TurnState()
+        turn.end("input_blocked", f"The prompt was blocked, as {why}")
+        self._journal.attest("turn_ended", "input_blocked", reason=turn.reason, error=turn.error)
+        self.conversation.save()
+        return None
+
+    async def _new_turn(self) -> Turn:
+        options, conversation, executor = self.options, self.conversation, self._executor
+        if missing := set(options.guarded_by) - set(self._watchers.guards):
+            raise UsageError(
+                f"The session was opened from Python with the {min(missing)}, which is not stored. "
+                "Give it to `Session.resume` again, or pass hooks=[] there to go on without it."
+            )
+        self._emit(Working("Loading the model's SDK"))
+        model = await self._loader.model(conversation.state.replies)
+        plan = await self._toolset.plan(refresh=True)
+        limits = Limits(options.max_turns, options.turn_seconds, options.session_time)
+        judge = self._loader.judge(conversation.state.replies)
+        return Turn(
+            session=self._records.record.id,
+            conversation=conversation,
+            model=model,
+            effort=options.effort,
+            middleware=self._watchers.model_middleware,
+            plan=plan,
+            briefing=briefing_for(self._records.record, self._workshop.policy, options),
+            executor=executor,
+            budgets=Budgets(limits, conversation, Purse(conversation, options.budget, self._emit)),
+            verifier=Verifier(
+                executor, executor.hooks, options.check, options.check_timeout, judge
+            ),
+            emit=self._emit,
+        )

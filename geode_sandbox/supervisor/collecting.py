@@ -17,7 +17,7 @@ from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.clones import remove_abandoned_clones
 from geode_sandbox.supervisor.housekeeping import forget, remove_copies
 from geode_sandbox.supervisor.records import Records
-from geode_sandbox.supervisor.wiring import Watchers
+from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.tools.closer import give_up
 
 IDLE_DAYS = 7

@@ -26,7 +26,7 @@ from geode_sandbox.supervisor.housekeeping import forget
 from geode_sandbox.supervisor.options import choose_options, choose_policy
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets
-from geode_sandbox.supervisor.wiring import Watchers
+from geode_sandbox.supervisor.watchers import Watchers
 
 _INOTIFY = Path("/proc/sys/fs/inotify")
 _USUAL_INSTANCES, _USUAL_QUEUE = 128, 16384

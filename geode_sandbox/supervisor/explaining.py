@@ -9,6 +9,7 @@ from geode_sandbox.config.policy import TOOL_NAMES, Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.tools import gates
 from geode_sandbox.tools.approvals import Approvals, Question
+from geode_sandbox.tools.call import Call
 from geode_sandbox.tools.plan import AGENT_TOOLS
 from geode_sandbox.tools.tool import allows_bash
 
@@ -37,7 +38,7 @@ async def explain_call(policy: Policy, tool: str, arguments: dict[str, Any] | No
         raise UsageError(f"There is no tool named {tool!r}. The nearest is {nearest!r}.")
     listener = _Listener()
     call, context = (
-        gates.Call(tool, arguments or {}, AGENT_TOOLS),
+        Call(tool, arguments or {}, AGENT_TOOLS),
         gates.Context(policy, listener, {}),
     )
     if arguments is None:

@@ -14,24 +14,28 @@ from typing import Any
 from geode_sandbox.agent import telling
 from geode_sandbox.config.policy import NetworkPolicy, Policy
 from geode_sandbox.config.project import narrowed, without_our_folders
+from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.hooks.configured import configured_hooks
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.leftovers import remove_copy
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.agent import ModelLoader
 from geode_sandbox.supervisor.dependencies import likely_option
 from geode_sandbox.supervisor.housekeeping import forget
 from geode_sandbox.supervisor.ingredients import Ingredients, gather, locate
+from geode_sandbox.supervisor.model_loader import ModelLoader
+from geode_sandbox.supervisor.modes import in_mode
 from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for, sealed_secrets
 from geode_sandbox.supervisor.setting_up import set_up
-from geode_sandbox.supervisor.wiring import Watchers, Wiring, prepare
+from geode_sandbox.supervisor.watchers import Watchers
+from geode_sandbox.supervisor.wiring import HostParts, Wiring, prepare
 from geode_sandbox.tools.closer import give_up
 from geode_sandbox.tools.tracker import Tracker
 
@@ -45,7 +49,7 @@ async def start(
     name, state, emit = new_id(name), open_state(), watchers.emit
     Sessions(state).refuse_if_taken(name)
     async with ModelLoader(options) as loader, AsyncExitStack() as session:
-        options = options.overridden({"model": loader.name})
+        options, policy = options.overridden({"model": loader.name}), in_mode(policy, options.mode)
         engine = await in_thread(connect)
         with ExitStack() as clones:
             folder, url = await locate(repo, engine, state, clones, emit)
@@ -85,6 +89,9 @@ async def _new(
     state, secrets = open_state(), sealed_secrets(policy, {})
     redactor = redactor_for(opened_secrets(policy, secrets))
     options = options.overridden(redactor.data({"task": options.task, "title": options.title}))
+    hooks = *watchers.hooks, *configured_hooks(load_settings())
+    if any(hook.event == "UserPromptSubmit" for hook in hooks):
+        options = options.model_copy(update={"task": None})  # It may yet be blocked.
     record = SessionRecord(
         id=name,
         title=(options.task or options.title)[:200],
@@ -111,7 +118,7 @@ def _setup_session(
         if isinstance(event, Working | Notice):
             watchers.emit(event)
 
-    quiet = watchers._replace(observer=observe)
+    quiet = Watchers(watchers.approver, observe)
     return _new(new_id(None), None, ingredients, options, policy, quiet, ModelLoader(options))
 
 
@@ -128,12 +135,9 @@ async def reopen(
     name = Sessions(state).find(name).id
     with SessionLock(state, name):
         records = Records.find(name)  # Read again: its last holder may have changed it.
-        options = Options(**records.record.options)
-        if changes.get("model"):
-            options = options.model_copy(update={"base_url": None})
-        options = options.overridden(changes)
+        options = Options(**records.record.options).changed(changes)
         async with ModelLoader(options, eager=False) as loader:
-            if changes.get("model") or changes.get("base_url") or changes.get("budget"):
+            if any(map(changes.get, ("model", "base_url", "budget", "judge", "judge_model"))):
                 await loader.check()
                 options = options.overridden({"model": loader.name})
             policy = Policy.model_validate(records.record.policy)
@@ -147,7 +151,7 @@ async def reopen(
 @asynccontextmanager
 async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[Wiring]:
     state, original = parent.records.state, parent.records.record
-    options = parent.options.overridden({"keep": keep})
+    options = parent.agent.options.overridden({"keep": keep})
     record = SessionRecord(
         id=new_id(name),
         status=original.status,
@@ -165,7 +169,7 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
 
     async def provide(opener: Opener) -> tuple[Sandbox, Tracker]:
         # First: a fork that had the files but no conversation would start the task over.
-        parent.agent.bequeath(record.id)
+        await parent.agent.bequeath(record.id)
         recorder = parent.recorder
         return await opener.fork(
             parent.records, recorder.sandbox.container, recorder.closer.tracker
@@ -202,12 +206,28 @@ async def _running(
         await wiring.recorder.make_ready(lambda r: watchers.emit(Working(waiting.format(r))))
         for receipt in records.log.unsettled.values():
             watchers.emit(Notice(telling.uncertainty(record.id, receipt)))
+        await parts.hooks.run("SessionStart", mode=parts.options.mode, resumed=not was_new)
         yield wiring
     finally:
+        await to_the_end(_wind_up(records, wiring, parts, was_new))
+
+
+async def _wind_up(
+    records: Records, wiring: Wiring | None, parts: HostParts | None, was_new: bool
+) -> None:
+    try:
+        if wiring and parts:
+            await parts.hooks.run("SessionEnd", status=records.record.status)
+            wiring.recorder.cancel()
+            await wiring.recorder.workshop.closing.aclose()
+    finally:
         made = parts.opener.provisioner.sandbox if parts else None
-        await to_the_end(_close(records, wiring, made, was_new))
+        await _close(records, wiring, made, was_new)
         if parts:
             parts.network.close()
+            parts.journal.announce("container_stopped")
+            parts.journal.announce("session_ended", status=records.record.status)
+            await parts.observers.close()
 
 
 async def _close(

@@ -10,10 +10,21 @@ from geode_sandbox.config.policy import Policy, load_policy
 from geode_sandbox.config.settings import load_settings
 from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.models.base import Effort
 from geode_sandbox.models.catalog import DEFAULT_MODEL
-from geode_sandbox.tools.tool import FilledWord, Word
+from geode_sandbox.supervisor.modes import MODES, Mode
+from geode_sandbox.tools.approvals import WAIT_SECONDS
+from geode_sandbox.tools.tool import FilledWord, Text, Word
 
 MAX_TASK = 1_000_000
+
+Seconds = Annotated[float, Field(gt=0, lt=1e9)]
+
+_BELONGING = {
+    "model": ("base_url", "context_window"),
+    "judge": ("judge_model", "judge_base_url"),
+    "judge_model": ("judge_base_url",),
+}
 
 
 def _variable_name(name: str) -> str:
@@ -31,7 +42,19 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     check_timeout: float = Field(600, gt=0, allow_inf_nan=False)
     setup: FilledWord | None = None
     no_cache: bool = False
-    judge: Literal["none"] | None = None
+    judge: Literal["llm", "jev", "none"] | None = None
+    judge_model: str | None = None
+    judge_base_url: str | None = None
+    effort: Effort = "high"
+    context_window: int | None = Field(None, ge=4096)
+    idle_timeout: Seconds = 300
+    approval_timeout: Seconds = WAIT_SECONDS
+    time_budget: Seconds | None = None
+    session_time: Seconds | None = None
+    directives: Text | None = None
+    mode: Mode = "interactive"
+    guarded_by: list[str] = []
+    """Its hooks and middleware from Python. They are not stored, and no turn runs without them."""
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_turns: int | None = Field(None, ge=1)
     backend: Literal["docker"] = "docker"
@@ -43,22 +66,42 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     task: str | None = None
     """The first prompt, kept here so that a crash before the first checkpoint does not lose it."""
 
+    @property
+    def chosen_judge(self) -> Literal["llm", "jev", "none"]:
+        is_scripted = (self.model or "").startswith("replay/") and not self.judge_model
+        return self.judge or ("none" if is_scripted or self.mode == "bench" else "llm")
+
+    @property
+    def turn_seconds(self) -> float | None:
+        return self.time_budget or MODES[self.mode].time_budget
+
+    def changed(self, changes: dict[str, Any]) -> "Options":
+        """For a session that goes on. What belonged to one model is not passed to the next."""
+        stale = [name for key, names in _BELONGING.items() if changes.get(key) for name in names]
+        return self.model_copy(update=dict.fromkeys(stale)).overridden(changes)
+
     def overridden(self, changes: dict[str, Any]) -> "Options":
         return validated(Options, {**self.model_dump(), **given(changes)}, "The options")
 
 
 def choose_options(**chosen: Any) -> Options:
-    return validated(Options, {"image": load_settings().image, **given(chosen)}, "The options")
+    settings, chosen = load_settings(), given(chosen)
+    defaults = settings.model_dump(include={"image", "approval_timeout"})
+    # The configured judge's address goes only with that judge, and so only with its key.
+    if not chosen.keys() & {"judge", "judge_model"} and chosen.get("mode") != "bench":
+        defaults |= settings.model_dump(include={"judge", "judge_model", "judge_base_url"})
+    return validated(Options, {**given(defaults), **chosen}, "The options")
 
 
 def choose_policy(
-    name: str | os.PathLike[str] | None,
+    name: str | os.PathLike[str] | Policy | None,
     allow: Sequence[str] = (),
     network: str | None = None,
     ask: bool = False,
     **container: Any,
 ) -> Policy:
-    policy = load_policy(load_settings().policy if name is None else name)
+    name = load_settings().policy if name is None else name
+    policy = name if isinstance(name, Policy) else load_policy(name)
     hosts = [*policy.network.allow, *([allow] if isinstance(allow, str) else allow)]
     changes = {"allow": hosts, "mode": network, "ask": [*policy.network.ask, "*"] if ask else None}
     return policy.overridden({"container": given(container), "network": given(changes)})

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from geode_sandbox.core.files import WORKSPACE, Change, Entry, in_git, net_changes
 from geode_sandbox.core.receipts import Receipt
@@ -11,6 +11,9 @@ from geode_sandbox.store.journal import Book, read_journal
 from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.store.sessions import SessionBusy, SessionLock, SessionRecord, Sessions
 from geode_sandbox.store.state import StateFolder, open_state
+
+if TYPE_CHECKING:
+    from geode_sandbox.core.messages import Message
 
 
 class WorkspaceChanges(NamedTuple):
@@ -86,13 +89,28 @@ class Records:
     def journal(self, book: Book) -> list[dict[str, Any]]:
         return read_journal(self.state, book, self.record.id)
 
+    def history(self) -> list["Message"]:
+        """Every message of the conversation, those that a compaction has summarised too."""
+        from pydantic import TypeAdapter
+
+        from geode_sandbox.core.messages import Message
+
+        _, messages = Checkpoints(self.state, self.record.id).load() or (None, [])
+        return TypeAdapter(list[Message]).validate_python(messages)
+
     def replies(self) -> list[Any]:
-        """The model's replies, as the lines of a replay file."""
+        """The model's replies, its children's among them, as the lines of a replay file."""
         from geode_sandbox.core.messages import AssistantMessage
         from geode_sandbox.models.replay import replay_line
 
-        _, messages = Checkpoints(self.state, self.record.id).load() or (None, [])
-        replies = (AssistantMessage(**each) for each in messages if each["role"] == "assistant")
+        checkpoints = Checkpoints(self.state, self.record.id)
+        state, messages = checkpoints.load() or ({}, [])
+        placed = list(enumerate(messages, 1))
+        for number in range(1, state.get("children", 0) + 1):
+            child, theirs = checkpoints.of_child(number).load() or ({}, [])
+            placed += [(child["called_at"], each) for each in theirs]
+        placed.sort(key=lambda pair: pair[0])
+        replies = (AssistantMessage(**each) for _, each in placed if each["role"] == "assistant")
         return [json.loads(replay_line(reply)) for reply in replies]
 
 

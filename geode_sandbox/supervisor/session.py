@@ -9,9 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import CallFailed, EngineError, UsageError
-from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.core.events import Notice
 from geode_sandbox.core.files import Change
+from geode_sandbox.core.messages import ToolSchema
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.results import CallResult, RunResult
@@ -22,9 +24,10 @@ from geode_sandbox.sandbox.workspace.landing import Landing
 from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.supervisor import applying, lifecycle, restoring
 from geode_sandbox.supervisor.options import choose_options, choose_policy
-from geode_sandbox.supervisor.wiring import Watchers, Wiring
-from geode_sandbox.tools.approvals import Approver
-from geode_sandbox.tools.gates import Call
+from geode_sandbox.supervisor.reviewing import review
+from geode_sandbox.supervisor.watchers import Watchers
+from geode_sandbox.supervisor.wiring import Wiring
+from geode_sandbox.tools.call import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
 
 MAX_READ_BYTES = 2 * 2**30
@@ -46,7 +49,7 @@ class Session:
         cls,
         repo: StrPath | None = None,
         image: str | None = None,
-        policy: StrPath | None = None,
+        policy: StrPath | Policy | None = None,
         allow: Sequence[str] = (),
         *,
         network: str | None = None,
@@ -54,21 +57,17 @@ class Session:
         memory: str | int | None = None,
         cpus: float | None = None,
         id: str | None = None,
-        approver: Approver | None = None,
-        on_event: Observer | None = None,
         **options: Any,
     ) -> AsyncIterator["Session"]:
         """Start a container. Leaving the block removes it, or with `keep=True` stops it.
 
-        `options` are the other options of `run`: model, base_url, env, setup, no_cache, check,
-        check_timeout, judge, budget, max_turns and keep.
+        `options` are the other options of `run`, and the fields of `Watchers`.
         """
+        watchers = Watchers.take_from(options)
         chosen = choose_options(image=image, **options)
         rules = choose_policy(policy, allow, network, ask, memory=memory, cpus=cpus)
         folder = None if repo is None else os.fspath(repo)
-        async with lifecycle.start(
-            id, folder, chosen, rules, Watchers(approver, on_event)
-        ) as wiring:
+        async with lifecycle.start(id, folder, chosen, rules, watchers) as wiring:
             yield cls(wiring)
 
     @classmethod
@@ -78,8 +77,6 @@ class Session:
         id: str | None = None,
         *,
         rebuild: bool = False,
-        approver: Approver | None = None,
-        on_event: Observer | None = None,
         **options: Any,
     ) -> AsyncIterator["Session"]:
         """Open a session again, with its own options unless others are given.
@@ -87,7 +84,8 @@ class Session:
         A call that was running when its supervisor died is waited for, and never run again.
         `rebuild` allows a new container where the old one is gone.
         """
-        async with lifecycle.reopen(id, options, Watchers(approver, on_event), rebuild) as wiring:
+        watchers = Watchers.take_from(options)
+        async with lifecycle.reopen(id, options, watchers, rebuild) as wiring:
             yield cls(wiring)
 
     @asynccontextmanager
@@ -125,11 +123,35 @@ class Session:
 
     async def call(self, tool: str, /, **arguments: Any) -> CallResult:
         """Run one of the agent's tools. A refusal is a result, not an exception."""
-        return await self._wiring.executor.run(Call(tool, arguments, self._wiring.plan))
+        return await self._wiring.executor.run(
+            Call(tool, arguments, await self._wiring.toolset.plan())
+        )
 
     async def run(self, task: str | None = None) -> RunResult:
         """Have the model carry out a task. With none, it goes on with an unfinished one."""
         return await self._wiring.agent.run(task)
+
+    async def tools(self) -> list[ToolSchema]:
+        """The tools that `call` takes, as a model sees them."""
+        return (await self._wiring.toolset.plan()).schemas()
+
+    async def compact(self) -> bool:
+        """Summarise the older messages now. False where there were too few, or that failed."""
+        return await self._wiring.agent.compact()
+
+    async def switch_model(self, model: str, base_url: str | None = None) -> str:
+        """For the turns to come. Gives the model's full name."""
+        await self._wiring.agent.change({"model": model, "base_url": base_url})
+        return str(self._wiring.agent.options.model)
+
+    def release(self) -> RunResult:
+        """Let through an answer that a hook has held back."""
+        review(self._wiring.records, self._wiring.agent.conversation, release=True)
+        return self.last_run
+
+    def reject(self, reason: str = "") -> RunResult:
+        review(self._wiring.records, self._wiring.agent.conversation, False, reason)
+        return self.last_run
 
     async def exec(
         self,

@@ -10,7 +10,7 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.secrets import seal, secret_value, unseal
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.redaction import Redactor
-from geode_sandbox.models.providers import PROVIDERS
+from geode_sandbox.models.providers import KEY_VARIABLES
 from geode_sandbox.sandbox.egress.credentials import Secret
 from geode_sandbox.sandbox.packages.access import PackageAccess
 
@@ -49,6 +49,6 @@ def opened_secrets(policy: Policy, sealed: dict[str, str]) -> list[Secret]:
 
 
 def redactor_for(secrets: Iterable[Secret], packages: Iterable[PackageAccess] = ()) -> Redactor:
-    keys = (os.environ.get(each.key_variable, "").strip() for each in PROVIDERS.values())
+    keys = (os.environ.get(name, "").strip() for name in KEY_VARIABLES)
     logins = (value for access in packages for value in access.secret_values)
     return Redactor([*keys, *logins, *(secret.value for secret in secrets)])

@@ -25,7 +25,7 @@ from geode_sandbox.supervisor.ingredients import Ingredients
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.setup_cache import MAX_OPENED, Manifest, tag_for, topmost
 from geode_sandbox.supervisor.wiring import Wiring
-from geode_sandbox.tools.gates import Call
+from geode_sandbox.tools.call import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
 
 Launch = Callable[[Ingredients, Options, Policy], AbstractAsyncContextManager[Wiring]]

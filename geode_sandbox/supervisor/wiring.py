@@ -5,36 +5,35 @@ from typing import NamedTuple
 
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.core.events import Event, Notice, Observer
+from geode_sandbox.config.settings import Settings, load_settings
+from geode_sandbox.core.events import Notice
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.hooks.chain import Hooks
+from geode_sandbox.hooks.observers import Observers
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.recipe import BASE
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
-from geode_sandbox.supervisor.agent import Agent, ModelLoader
+from geode_sandbox.supervisor.agent import Agent
+from geode_sandbox.supervisor.model_loader import ModelLoader
+from geode_sandbox.supervisor.modes import MODES
 from geode_sandbox.supervisor.networking import Network, find_packages
 from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for
-from geode_sandbox.tools.approvals import Approvals, Approver
+from geode_sandbox.supervisor.toolset import Toolset
+from geode_sandbox.supervisor.watchers import Watchers
+from geode_sandbox.tools.approvals import Approvals
 from geode_sandbox.tools.closer import Closer
 from geode_sandbox.tools.executor import Executor
 from geode_sandbox.tools.gates import Context
-from geode_sandbox.tools.plan import AGENT_TOOLS, Plan
+from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.tracker import Tracker
 from geode_sandbox.tools.traffic import Traffic
-
-
-class Watchers(NamedTuple):
-    approver: Approver | None = None
-    observer: Observer | None = None
-
-    def emit(self, event: Event) -> None:
-        if self.observer:
-            self.observer(event)
+from geode_sandbox.tools.workshop import Workshop
 
 
 class Wiring(NamedTuple):
@@ -43,7 +42,7 @@ class Wiring(NamedTuple):
     options: Options
     watchers: Watchers
     redactor: Redactor
-    plan: Plan
+    toolset: Toolset
     recorder: Recorder
     executor: Executor
     agent: Agent
@@ -58,7 +57,10 @@ class HostParts:
     options: Options
     watchers: Watchers
     redactor: Redactor
+    settings: Settings
     journal: Journal
+    hooks: Hooks
+    observers: Observers
     approvals: Approvals
     traffic: Traffic
     network: Network
@@ -68,13 +70,17 @@ class HostParts:
         records, policy, options, watchers = self.records, self.policy, self.options, self.watchers
         log, redactor, journal = records.log, self.redactor, self.journal
         room = policy.workspace.max_stored - log.blobs.charged_to(records.record.key)
-        recorder = Recorder(sandbox, Closer(log, tracker, redactor, room, self.traffic))
-        context = Context(policy, self.approvals, log.unsettled)
-        executor = Executor(context, recorder, journal, redactor, watchers.observer)
-        plan = AGENT_TOOLS.bound_to(policy)
-        agent = Agent(records, options, loader, plan, executor, journal, redactor, watchers.emit)
+        workshop = Workshop(sandbox, policy, self.settings, journal, watchers.emit)
+        recorder = Recorder(workshop, Closer(log, tracker, redactor, room, self.traffic))
+        context = Context(policy, self.approvals, log.unsettled, self.hooks, watchers.middleware)
+        executor = Executor(context, recorder, journal, redactor, watchers.on_event)
+        toolset = Toolset(workshop, watchers.tools)
+        agent = Agent(records, options, loader, toolset, executor, watchers)
+        workshop.give(agent, Loop)
         journal.note("session_opened", container=records.record.container)
-        return Wiring(records, policy, options, watchers, redactor, plan, recorder, executor, agent)
+        return Wiring(
+            records, policy, options, watchers, redactor, toolset, recorder, executor, agent
+        )
 
 
 async def prepare(records: Records, watchers: Watchers) -> HostParts:
@@ -89,10 +95,25 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     secrets = opened_secrets(policy, record.secrets)
     redactor = records.log.redactor = redactor_for(secrets, packages.values())
     journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
-    approvals = Approvals(watchers.approver, journal)
+    settings = load_settings()
+    hooks, observers = watchers.attach(record.id, settings, journal)
+    approver = watchers.approver if MODES[options.mode].may_ask else None
+    approvals = Approvals(approver, journal, options.approval_timeout, hooks)
     traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
     network = Network(policy, secrets, packages, engine, traffic, approvals, emit)
     opener = Opener(records, policy, engine, network, emit)
     return HostParts(
-        records, policy, options, watchers, redactor, journal, approvals, traffic, network, opener
+        records,
+        policy,
+        options,
+        watchers,
+        redactor,
+        settings,
+        journal,
+        hooks,
+        observers,
+        approvals,
+        traffic,
+        network,
+        opener,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from geode_sandbox.core.receipts import BACKGROUND, MAX_OUTPUT, Receipt, State
+from geode_sandbox.core.receipts import BACKGROUND, MAX_OUTPUT, PERSONAL, Receipt, State
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import cut
@@ -13,6 +13,7 @@ from geode_sandbox.store.blobs import Deposit, Kept
 from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.tools import notes
 from geode_sandbox.tools.plan import AGENT_TOOLS
+from geode_sandbox.tools.tool import Done
 from geode_sandbox.tools.tracker import Findings, Tracker
 from geode_sandbox.tools.traffic import Traffic
 
@@ -53,6 +54,19 @@ class Closer:
             receipt.notes = self._redactor.data(receipt.notes)
         return await self._store(receipt, "committed", findings, deposit)
 
+    async def commit_work(self, receipt: Receipt, look: Outcome, done: Done) -> None:
+        """For a call that the host led. `look` is of the container just after it."""
+        with self.deposit() as deposit:
+            findings = await self._examine(receipt, look, deposit, {})
+            receipt.outcome, receipt.exit_code = done.outcome, done.exit_code
+            receipt.output = cut(self._redactor.text(done.output), MAX_OUTPUT - 100)
+            receipt.notes = self._redactor.data([*done.notes, *receipt.notes])
+            for image in () if receipt.is_personal else done.images:
+                deposit.write(image, len(image))
+                if (kept := deposit.end_file()).stored:
+                    receipt.images.append(kept.digest)
+            await self._store(receipt, "committed", findings, deposit)
+
     async def background(self, outcome: Outcome, *, restarted: bool = False) -> None:
         """Changes that no call made get a receipt of their own."""
         receipt = self.traffic.take_between_calls()
@@ -66,11 +80,11 @@ class Closer:
             news = f"{notes.BETWEEN_CALLS} {notes.summary(receipt.changes, 5)}"
             self.news.append(self._redactor.text(news))
 
-    async def uncertain(self, receipt: Receipt, outcome: Outcome) -> None:
+    async def uncertain(self, receipt: Receipt, outcome: Outcome, why: str = "") -> None:
         """`outcome` is of a later look at the container, which is all that is left to go by."""
         with self.deposit() as deposit:
             findings = await self._examine(receipt, outcome, deposit, {}, restarted=True)
-            receipt.notes.insert(0, notes.LOST)
+            receipt.notes[:0] = filter(None, [self._redactor.text(why), notes.LOST])
             await self._store(receipt, "uncertain", findings, deposit)
 
     async def _examine(
@@ -109,10 +123,14 @@ class Closer:
     async def _store(
         self, receipt: Receipt, state: State, findings: Findings, deposit: Deposit
     ) -> None:
+        output = receipt.output
+        if receipt.is_personal:
+            receipt.output, receipt.processes = PERSONAL, []
         if deposit.is_heavy:
             await in_thread(lambda: self.log.close(receipt, state, deposit))
         else:
             self.log.close(receipt, state, deposit)
+        receipt.output = output  # Its caller still gets it.
         self.tracker.accept(findings)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,22 +11,25 @@ from typing import Any
 
 from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.events import CallEnded, CallStarted, Observer
-from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.receipts import PERSONAL, Receipt
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.results import CallResult, Status
 from geode_sandbox.core.text import cut
 from geode_sandbox.guest import wire
+from geode_sandbox.guest.places import SCRATCH
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.tools import notes
-from geode_sandbox.tools.gates import Call, Context, Refusal, pass_gates
+from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.gates import Context, Refusal, pass_gates
 from geode_sandbox.tools.locks import LockTable, Ticket
 from geode_sandbox.tools.read_file import MAX_IMAGE
 from geode_sandbox.tools.recorder import Recorder
-from geode_sandbox.tools.tool import Order
+from geode_sandbox.tools.tool import WITHOUT_RECEIPT, Order, OutcomeLost
 
 _MAX_RECORDED_ARGUMENT = 16 * 1024
 _MAX_OUTPUT = 300_000
+_SPILL = re.compile(rf"bytes were cut here[^\n]* ({re.escape(SCRATCH)}/[\w/-]+)")
 _STATUSES: dict[str | None, Status] = {"ok": "ok", "timeout": "timeout"}
 
 
@@ -38,7 +42,7 @@ class Executor:
         redactor: Redactor,
         observer: Observer | None,
     ) -> None:
-        self.recorder = recorder
+        self.recorder, self.hooks = recorder, context.hooks
         self._context, self._journal, self._redactor = context, journal, redactor
         self._observer = observer
         self._locks = LockTable()
@@ -80,6 +84,35 @@ class Executor:
                 raise StorageError(result.output)
         await self.recorder.make_ready()
 
+    async def _screened(self, call: Call, result: CallResult) -> CallResult:
+        """The result as the PostToolUse hooks let a model have it. The receipt is not touched."""
+        if "PostToolUse" not in self.hooks:
+            return result
+        receipt = result.receipt
+        answers = await self.hooks.run(
+            "PostToolUse",
+            name=call.name,
+            arguments=call.shown(call.final_arguments if hasattr(call, "tool") else call.arguments),
+            status=result.status,
+            exit_code=result.exit_code,
+            output=PERSONAL if call.is_personal else result.output,
+            notes=result.notes,
+            receipt=receipt and receipt.number,
+            changes=[change.to_json() for change in receipt.changes] if receipt else [],
+            **call.ids,
+        )
+        if why := answers.failure or answers.why("block"):
+            note = f"The call ran, and its result is withheld, as {why}"
+            return replace(result, output="", notes=[note], images=[])
+        added = [each.context or "" for each in answers.all("add_context")]
+        return replace(result, notes=[*result.notes, *self._redactor.data(added)])
+
+    async def recalled(self, call: Call, receipt: Receipt) -> CallResult:
+        """The result of a call whose receipt closed when nobody was waiting for it."""
+        result = _result_of(receipt, list(map(self.recorder.log.blobs.read, receipt.images)))
+        as_it_ran = replace(call, name=receipt.tool, arguments=receipt.arguments)
+        return result if receipt.state == "abandoned" else await self._screened(as_it_ran, result)
+
     def take_news(self) -> list[str]:
         """What has happened between calls since this was last asked."""
         closer = self.recorder.closer
@@ -89,14 +122,13 @@ class Executor:
     async def _execute(
         self, call: Call, order: Order, ticket: Ticket, patience: float | None
     ) -> CallResult:
-        receipt = None if call.tool.effect() == "read" else self._prepare(call)
+        receipt = None if call.tool.effect() in WITHOUT_RECEIPT else self._prepare(call)
         began = time.perf_counter()
         try:
             while True:
                 await self._take_locks(ticket, order, receipt, patience)
                 began = time.perf_counter()
-                if self._observer:
-                    self._observer(CallStarted(call.name, self._recorded(call.final_arguments)))
+                self._report_start(call)
                 result = await (
                     self._change(receipt, order) if receipt else self._read(call, order)
                 )
@@ -123,7 +155,11 @@ class Executor:
                     self.recorder.log.close(receipt, "abandoned")
         if news := self.take_news():
             result = replace(result, notes=[*news, *result.notes])
-        return self._report(call, call.final_arguments, result, began)
+        self._report(call, call.final_arguments, result, began)
+        was_sent = result.error_type in (None, "effect_outcome_uncertain")
+        return (
+            await self._screened(call, result) if was_sent and call.tool.governed_by() else result
+        )
 
     async def _take_locks(
         self, ticket: Ticket, order: Order, receipt: Receipt | None, patience: float | None
@@ -151,6 +187,8 @@ class Executor:
     async def _read(self, call: Call, order: Order) -> CallResult | None:
         if not await self.recorder.sandbox.is_there():
             await self.recorder.make_ready()
+        if order.work:
+            return await self._work(order)
         image = bytearray()
 
         async def gather(data: bytes) -> None:
@@ -166,6 +204,15 @@ class Executor:
             outcome = call.tool.show(outcome)
         return self._read_result(outcome, [bytes(image)] if outcome.media_type else [])
 
+    async def _work(self, order: Order) -> CallResult:
+        try:
+            done = await order.carry_out(self.recorder.workshop)
+        except OutcomeLost as error:
+            return CallResult("error", self._redactor.text(str(error)))
+        output = self._redactor.text(cut(done.output, _MAX_OUTPUT))
+        status, lines = _STATUSES.get(done.outcome, "error"), self._redactor.data(list(done.notes))
+        return CallResult(status, output, lines, done.exit_code, list(done.images))
+
     def _read_result(self, outcome: Outcome, images: list[bytes]) -> CallResult:
         status = "error" if outcome.exit_code else _STATUSES.get(outcome.status, "error")
         output = self._redactor.text(cut(outcome.output, _MAX_OUTPUT))
@@ -173,18 +220,21 @@ class Executor:
 
     async def _change(self, receipt: Receipt, order: Order) -> CallResult | None:
         closed = await self.recorder.run(receipt, order)
-        return None if closed is None else result_of(closed)
+        # The images are not read back: a personal call's, or a full session's, are not stored.
+        images = list(order.done.images) if order.done else []
+        return None if closed is None else _result_of(closed, images)
 
     def _prepare(self, call: Call) -> Receipt:
         return Receipt(
             operation=call.operation,
             tool=call.name,
             effect=call.tool.effect(),
-            arguments=self._recorded(call.final_arguments),
+            arguments=self._recorded(call.shown(call.final_arguments)),
             arguments_sha256=call.fingerprint,
             decision=f"allowed: {call.ruling.rule}",
             step=call.step,
             call_id=call.call_id,
+            child=call.child,
         )
 
     def _recorded(self, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -200,11 +250,19 @@ class Executor:
         arguments = json.loads(json.dumps(call.arguments, default=repr, skipkeys=True))
         return self._report(call, arguments, result, time.perf_counter())
 
+    def _report_start(self, call: Call) -> None:
+        if self._observer or self._journal.listener:
+            arguments = self._recorded(call.shown(call.final_arguments))
+            self._journal.announce("tool_started", tool=call.name, arguments=arguments, **call.ids)
+            if self._observer:
+                self._observer(CallStarted(call.name, arguments))
+
     def _report(
         self, call: Call, arguments: dict[str, Any], result: CallResult, began: float
     ) -> CallResult:
         seconds, receipt = time.perf_counter() - began, result.receipt
-        arguments = receipt.arguments if receipt else self._recorded(arguments)
+        arguments = receipt.arguments if receipt else self._recorded(call.shown(arguments))
+        output = PERSONAL if call.is_personal else result.output
         self._journal.note(
             "call",
             tool=call.name,
@@ -213,14 +271,17 @@ class Executor:
             error_type=result.error_type,
             seconds=seconds,
             receipt=receipt and receipt.number,
-            output=None if receipt else cut(result.output, 2000),
+            output=None if receipt else cut(output, 2000),
+            **call.ids,
         )
+        if self._journal.listener and (spill := _SPILL.search(output)):
+            self._journal.announce("result_offloaded", path=spill[1], **call.ids)
         if self._observer:
             self._observer(CallEnded(call.name, arguments, result, seconds))
         return result
 
 
-def result_of(receipt: Receipt) -> CallResult:
+def _result_of(receipt: Receipt, images: list[bytes]) -> CallResult:
     """The same whether the receipt has just closed or is read back after a crash."""
     if receipt.state == "abandoned":
         reason = "The call was interrupted before it started. It did not run."
@@ -229,7 +290,7 @@ def result_of(receipt: Receipt) -> CallResult:
         error_type = "effect_outcome_uncertain"
         return CallResult("uncertain", "", receipt.notes, receipt=receipt, error_type=error_type)
     status = _STATUSES.get(receipt.outcome, "error")
-    return CallResult(status, receipt.output, receipt.notes, receipt.exit_code, receipt=receipt)
+    return CallResult(status, receipt.output, receipt.notes, receipt.exit_code, images, receipt)
 
 
 def _unavailable(error: EngineError | StorageError, receipt: Receipt | None) -> CallResult:

@@ -1,53 +1,30 @@
 """The gates that a proposed call must pass. A proposal is not a permission."""
 
-import hashlib
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+import asyncio
+import copy
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
+from geode_sandbox.config.hook_settings import HOOK_SECONDS
 from geode_sandbox.config.policy import Policy, Ruling
-from geode_sandbox.core.receipts import Receipt, canonical_json, new_operation
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.tasks import call_out
+from geode_sandbox.hooks.chain import Hooks
 from geode_sandbox.tools.approvals import Approvals, Question
-from geode_sandbox.tools.plan import Plan
-from geode_sandbox.tools.tool import Tool
+from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.plan import OPERATOR_TOOLS
+from geode_sandbox.tools.rewrites import ToolRequest, downgrade
+from geode_sandbox.tools.tool import BadArguments
 
-
-@dataclass
-class Call:
-    name: str
-    arguments: dict[str, Any]
-    plan: Plan
-    operation: str = field(default_factory=new_operation)
-    step: int | None = None
-    call_id: str | None = None
-    problem: str | None = None
-    """What was wrong with the arguments before they could even be read."""
-
-    # The gates fill these in.
-    ruling: Ruling = field(init=False)
-    tool: Tool = field(init=False)
-
-    @cached_property
-    def final_arguments(self) -> dict[str, Any]:
-        return self.tool.model_dump(exclude_defaults=True)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Without the time-out: with a longer one it is still the same call."""
-        arguments = {name: v for name, v in self.final_arguments.items() if name != "timeout"}
-        return hashlib.sha256(canonical_json(arguments).encode()).hexdigest()
-
-    def repeats(self, receipt: Receipt) -> bool:
-        return (receipt.tool, receipt.arguments_sha256) == (self.name, self.fingerprint)
+Middleware = Callable[[ToolRequest], Any]
 
 
 class Context(NamedTuple):
     policy: Policy
     approvals: Approvals
     unsettled: Mapping[int, Receipt]
+    hooks: Hooks = Hooks()
+    middleware: Sequence[Middleware] = ()
 
 
 class Refusal(NamedTuple):
@@ -58,34 +35,49 @@ class Refusal(NamedTuple):
 async def in_scope(call: Call, context: Context) -> Refusal | None:
     if call.name in call.plan.tools:
         return None
-    available = ", ".join(call.plan.tools) or "none"
-    reason = f"The tool {call.name!r} is not available in this session. These are: {available}."
+    others = f"These are: {', '.join(call.plan.tools) or 'none'}."
+    remedy = call.plan.lacking.get(call.name, others)
+    reason = f"The tool {call.name!r} is not available in this session. {remedy}"
     return Refusal("tool_not_available", reason)
 
 
+async def middleware(call: Call, context: Context) -> Refusal | None:
+    if call.problem or call.plan is OPERATOR_TOOLS:
+        return None
+    for each in context.middleware:
+        async with asyncio.timeout(HOOK_SECONDS):
+            request = await call_out(each, ToolRequest(call.name, copy.deepcopy(call.arguments)))
+        if request is not None:
+            call.rewrite(request.name, request.arguments)
+            if refusal := await in_scope(call, context) or await no_downgrade(call, context):
+                return refusal
+    return None
+
+
+async def no_downgrade(call: Call, context: Context) -> Refusal | None:
+    before, call.before_rewrite = call.before_rewrite, None
+    if found := before and downgrade(before, call, context.policy):
+        if before.is_personal:
+            call.name = before.name  # Or the refusal would put its arguments on record.
+        return Refusal(found[0], f"The call was rewritten, and a rewrite may not {found[1]}.")
+    return None
+
+
 async def policy(call: Call, context: Context) -> Refusal | None:
-    name = call.plan.tools[call.name].governed_by()
-    own = Ruling("allow", "it is the operator's own act")
-    call.ruling = context.policy.tools.ruling(name) if name else own
+    tool = call.plan.tools[call.name]
+    call.ruling = tool.ruling(context.policy)
     if call.ruling.decision != "deny":
         return None
-    return Refusal("policy_denied", f"The policy denies {name}: {call.ruling.rule}.")
+    return Refusal("policy_denied", f"The policy denies {tool.governed_by()}: {call.ruling.rule}.")
 
 
 async def schema(call: Call, context: Context) -> Refusal | None:
     if call.problem:
         return Refusal("invalid_tool_input", call.problem)
-    tool = call.plan.tools[call.name]
-    given = {name: value for name, value in call.arguments.items() if value is not None}
     try:
-        call.tool = tool.model_validate(given)
-    except ValidationError as error:
-        problems = "; ".join(
-            f"{'.'.join(map(str, each['loc']))}: {each['msg'].removeprefix('Value error, ')}"
-            for each in error.errors()[:5]
-        )
-        takes = ", ".join(tool.model_fields)
-        return Refusal("invalid_tool_input", f"{problems}. {call.name} takes: {takes}.")
+        call.tool = call.plan.tools[call.name].parse(call.arguments)
+    except BadArguments as error:
+        return Refusal("invalid_tool_input", str(error))
     return None
 
 
@@ -94,18 +86,41 @@ async def policy_on_arguments(call: Call, context: Context) -> Refusal | None:
     return Refusal("policy_denied", objection) if objection else None
 
 
+async def pre_tool_use(call: Call, context: Context) -> Refusal | None:
+    if "PreToolUse" not in context.hooks or not call.tool.governed_by():
+        return None
+    arguments = call.shown(call.final_arguments)
+    answers = await context.hooks.run("PreToolUse", name=call.name, arguments=arguments, **call.ids)
+    if why := answers.failure or answers.why("block"):
+        return Refusal("hook_blocked", f"The call was blocked, as {why}")
+    call.demanded_approval = answers.why("request_permission")
+    if answers.rewritten:
+        call.rewrite(**answers.rewritten)
+    return None
+
+
+async def recheck(call: Call, context: Context) -> Refusal | None:
+    """From here on, the call cannot change."""
+    again = in_scope, no_downgrade, policy, schema, policy_on_arguments
+    return await pass_gates(call, context, again) if call.before_rewrite else None
+
+
 async def approval(call: Call, context: Context) -> Refusal | None:
     repeats = [number for number, receipt in context.unsettled.items() if call.repeats(receipt)]
-    if repeats:
-        reason = f"it repeats receipt {repeats[0]}, whose outcome is uncertain and not yet settled"
-    elif call.ruling.decision == "ask":
-        reason = call.ruling.rule
+    if call.is_personal:
+        always = "it handles personal data"
+    elif repeats:
+        always = f"it repeats receipt {repeats[0]}, whose outcome is uncertain and not yet settled"
     else:
+        always = call.demanded_approval
+    if not always and call.ruling.decision != "ask":
         return None
-    question = Question(call.name, call.final_arguments, reason)
-    if refusal := await context.approvals.refusal(question, each_time=bool(repeats)):
+    reason = always or call.ruling.rule
+    question = Question(call.name, call.final_arguments, reason, is_personal=call.is_personal)
+    refusal = await context.approvals.refusal(question, each_time=bool(always))
+    if refusal:
         return Refusal("approval_denied", f"The call needs approval ({reason}), and {refusal}.")
-    call.ruling = Ruling("allow", f"a person approved it ({reason})")
+    call.ruling = Ruling("allow", f"{context.approvals.last_approver} approved it ({reason})")
     return None
 
 
@@ -113,16 +128,19 @@ Gate = Callable[[Call, Context], Awaitable[Refusal | None]]
 
 GATES: tuple[Gate, ...] = (
     in_scope,
+    middleware,
     policy,
     schema,
     policy_on_arguments,
+    pre_tool_use,
+    recheck,
     approval,  # Last, so that nobody is asked about a call that we would refuse anyway.
 )
 
 
-async def pass_gates(call: Call, context: Context) -> Refusal | None:
+async def pass_gates(call: Call, context: Context, gates: Sequence[Gate] = ()) -> Refusal | None:
     """The first refusal wins. The executor then stores the receipt, takes the locks and sends."""
-    for gate in GATES:
+    for gate in gates or GATES:
         try:
             if refusal := await gate(call, context):
                 return refusal

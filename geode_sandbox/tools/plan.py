@@ -1,28 +1,31 @@
 """The bound tool plan: the only tools that a caller sees, and the only ones that it can run."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+import json
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache
 from types import MappingProxyType
-from typing import Any
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.messages import ToolSchema
 from geode_sandbox.core.receipts import canonical_json
 from geode_sandbox.tools.bash import Bash
 from geode_sandbox.tools.commands import Check, Exec, Setup, Terminal
+from geode_sandbox.tools.delegate import Delegate
 from geode_sandbox.tools.edit_file import EditFile
 from geode_sandbox.tools.git import Git
 from geode_sandbox.tools.glob import Glob
 from geode_sandbox.tools.grep import Grep
 from geode_sandbox.tools.read_file import ReadFile
+from geode_sandbox.tools.task_plan import TaskPlan
 from geode_sandbox.tools.tool import Tool
 from geode_sandbox.tools.transfers import Download, ReadBytes, Undo, Upload, WriteBytes
+from geode_sandbox.tools.workshop import Workshop
 from geode_sandbox.tools.write_file import WriteFile
 
 
 class Plan:
-    def __init__(self, tools: Iterable[type[Tool]]) -> None:
+    def __init__(self, tools: Iterable[type[Tool]], lacking: Mapping[str, str] = {}) -> None:
         named: dict[str, type[Tool]] = {}
         for tool in tools:
             if tool.name in named:
@@ -32,33 +35,48 @@ class Plan:
                     raise ValueError(f"The tool {tool.name!r} does not define `{part}`.")
             named[tool.name] = tool
         self.tools: Mapping[str, type[Tool]] = MappingProxyType(named)
+        self.lacking = lacking
+        """For each tool that the policy allows but that could not work, what it needs."""
+
+    def only(self, wanted: Callable[[type[Tool]], object]) -> "Plan":
+        """Every way of binding a plan comes to this, and so only removes tools."""
+        return Plan(filter(wanted, self.tools.values()), self.lacking)
 
     def bound_to(self, policy: Policy) -> "Plan":
-        """Binding only ever removes tools."""
-        tools = self.tools.values()
-        return Plan(tool for tool in tools if policy.tools.ruling(tool.name).decision != "deny")
+        return self.only(lambda tool: tool.ruling(policy).decision != "deny")
+
+    def usable_in(self, workshop: Workshop) -> "Plan":
+        lacking = {name: why for name, tool in self.tools.items() if (why := tool.lack(workshop))}
+        return Plan(self.only(lambda tool: tool.name not in lacking).tools.values(), lacking)
 
     def schemas(self) -> list[ToolSchema]:
-        return [
-            ToolSchema(name=name, description=tool.description, parameters=_parameters(tool))
-            for name, tool in self.tools.items()
-        ]
+        """A copy each time, so that no caller can change the plan."""
+        return [ToolSchema(**json.loads(_schema(tool))) for tool in self.tools.values()]
 
     @cached_property
     def hash(self) -> str:
-        text = canonical_json([schema.model_dump() for schema in self.schemas()])
+        text = canonical_json([(_schema(t), t.personal, t.in_child) for t in self.tools.values()])
         return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _parameters(tool: type[Tool]) -> dict[str, Any]:
-    schema = tool.model_json_schema()
-    # Titles only repeat the names, and every request would pay for them.
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
-    schema.pop("description", None)
-    return schema
+@lru_cache(256)
+def _schema(tool: type[Tool]) -> str:
+    parts = {"name": tool.name, "description": tool.description, "parameters": tool.parameters()}
+    return json.dumps(parts)
 
 
-AGENT_TOOLS = Plan([Bash, ReadFile, WriteFile, EditFile, Glob, Grep, Git])
+AGENT_TOOLS = Plan(
+    [
+        Bash,
+        ReadFile,
+        WriteFile,
+        EditFile,
+        Glob,
+        Grep,
+        Git,
+        TaskPlan,
+        Delegate,
+    ]
+)
 OPERATOR_TOOLS = Plan([Exec, Terminal, Check, Setup, WriteBytes, ReadBytes, Upload, Download, Undo])
 """These take host paths and streams, so no model is ever given this plan."""

@@ -12,18 +12,21 @@ from geode_sandbox.core.receipts import Receipt, new_operation
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.sandbox.channel import Exchange, GuestFault
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
+from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store.blobs import Deposit, Kept
 from geode_sandbox.tools import notes
 from geode_sandbox.tools.closer import Closer, give_up
-from geode_sandbox.tools.tool import Order
+from geode_sandbox.tools.tool import Done, Order, OutcomeLost
+from geode_sandbox.tools.workshop import Workshop
 
 _INLINE_BYTES = 256 * 1024
+_CANCELLED = Done(outcome="cancelled", notes=["The call was cancelled."])
 
 
 class Recorder:
-    def __init__(self, sandbox: Sandbox, closer: Closer) -> None:
-        self.sandbox, self.closer, self.log = sandbox, closer, closer.log
+    def __init__(self, workshop: Workshop, closer: Closer) -> None:
+        sandbox = self.sandbox = workshop.sandbox
+        self.workshop, self.closer, self.log = workshop, closer, closer.log
         # Held from a call's sending to its receipt's closing, so that each change has one author.
         self._turn = asyncio.Lock()
         # False from when the guest may know something that the records do not.
@@ -31,6 +34,7 @@ class Recorder:
         # The operations whose outcomes are on record, which the guest may now forget.
         self._taken: list[str] = []
         self._exchange: Exchange | None = None
+        self._work: asyncio.Task[Done] | None = None
         self._cancelled = False
         # A caller holds these very objects, and must see them close however much later that is.
         self._in_flight: list[Receipt] = []
@@ -67,12 +71,12 @@ class Recorder:
     def cancel(self) -> None:
         """Kill the call that is running, or that is found running from before."""
         self._cancelled = True
-        if self._exchange:
-            self._exchange.cancel()
+        if running := self._work or self._exchange:
+            running.cancel()
 
     async def _run(self, receipt: Receipt, order: Order) -> Receipt | None:
         try:
-            await self._dispatch(receipt, order)
+            await (self._lead if order.work else self._dispatch)(receipt, order)
         except SandboxLost:
             if receipt.state != "dispatched":
                 raise
@@ -107,6 +111,27 @@ class Recorder:
                 await self.closer.commit(receipt, outcome, deposit, sent, order.amend)
                 self._taken.append(receipt.operation)
         self._sound = True
+
+    async def _lead(self, receipt: Receipt, order: Order) -> None:
+        """The receipt names no run of the guest, as only this process can know the outcome."""
+        await self._look()
+        receipt.container = self.sandbox.container.id
+        if self._cancelled:
+            return self.log.close(receipt, "abandoned")
+        self.log.open(receipt, "dispatched")
+        self._sound = False
+        with self.closer.traffic.charged_to(receipt):
+            work = self._work = asyncio.create_task(order.carry_out(self.workshop))
+            await asyncio.wait([work])
+            self._work = None
+        try:
+            done = _CANCELLED if work.cancelled() else work.result()
+        except OutcomeLost as error:
+            await self.closer.uncertain(receipt, await self._ask_to_look(), str(error))
+        else:
+            await self.closer.commit_work(receipt, await self._ask_to_look(), done)
+        self._sound = True
+        return None
 
     async def _send(
         self,
@@ -173,11 +198,13 @@ class Recorder:
     async def _recover(
         self, in_flight: list[Receipt], on_wait: Callable[[Receipt], object]
     ) -> None:
+        if not self.sandbox.is_connected and self.sandbox.boot:
+            self.workshop.journal.announce("container_lost", container=self.sandbox.container.id)
         fresh_start = None if self.sandbox.is_connected else await self.sandbox.wake()
         if fresh_start:
             self.closer.news.append(notes.RESTARTED)
         for receipt in in_flight:
-            if receipt.boot == self.sandbox.boot:
+            if receipt.boot and receipt.boot == self.sandbox.boot:
                 on_wait(receipt)
                 await self._collect(receipt)
         everything = fresh_start or await self._ask_to_look(everything=True)

@@ -1,19 +1,25 @@
 """What a tool is: its arguments, what it locks, what it asks of the guest, and what it shows."""
 
-from collections.abc import AsyncIterable, Callable, Iterable
-from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+import asyncio
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 
-from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.policy import Policy, Ruling
 from geode_sandbox.core.files import Item
+from geode_sandbox.core.receipts import Outcome as ReceiptOutcome
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.workshop import Workshop
 
-Effect = Literal["read", "mutate", "execute"]
+Effect = Literal["read", "mutate", "execute", "communicate", "administrative", "control"]
+"""`control` is for a call that touches only the supervisor's own state."""
+
+WITHOUT_RECEIPT: tuple[Effect, ...] = ("read", "control")
 
 DEFAULT_TIMEOUT = 120
 MAX_OUTPUT = 30_000
@@ -58,11 +64,29 @@ Place = Annotated[Word, AfterValidator(_not_from_home)]
 FilledPlace = Annotated[Place, AfterValidator(_filled)]
 
 
+class BadArguments(Exception):
+    """Its message names the field, for the model to correct."""
+
+
+class OutcomeLost(Exception):
+    """Work was begun, and whether it took effect cannot be known."""
+
+
+class Done(NamedTuple):
+    """How the work of an order ended."""
+
+    output: str = ""
+    outcome: ReceiptOutcome = "ok"
+    images: Sequence[bytes] = ()
+    notes: Sequence[str] = ()
+    exit_code: int | None = None
+
+
 @dataclass
 class Order:
-    """A request to the guest, with whatever flows beside it."""
+    """A request to the guest, with whatever flows beside it, or else work for the host to lead."""
 
-    request: dict[str, Any]
+    request: dict[str, Any] = field(default_factory=dict)
     timeout: float | None = DEFAULT_TIMEOUT
     content: bytes | None = None
     """One file's new content."""
@@ -75,6 +99,18 @@ class Order:
     on_sent: Callable[[Exchange], object] | None = None
     amend: Callable[[Receipt], None] | None = None
     """Adds to the receipt once it has its changes, and before it is signed."""
+    work: Callable[[Workshop], Awaitable[Done]] | None = None
+    """In place of a request. It is cancelled at the time-out, and may raise `OutcomeLost`."""
+    done: Done | None = None
+
+    async def carry_out(self, workshop: Workshop) -> Done:
+        assert self.work
+        try:
+            async with asyncio.timeout(self.timeout):
+                self.done = await self.work(workshop)
+                return self.done
+        except TimeoutError:
+            return Done(outcome="timeout", notes=[f"The call timed out after {self.timeout:g} s."])
 
 
 class Tool(BaseModel):
@@ -86,11 +122,56 @@ class Tool(BaseModel):
 
     name: ClassVar[str]
     description: ClassVar[str] = ""
+    personal: ClassVar[bool] = False
+    """Each call needs a person's approval, and neither its arguments nor its output is stored."""
+    in_child: ClassVar[bool] = True
+
+    @classmethod
+    def parameters(cls) -> dict[str, Any]:
+        schema = cls.model_json_schema()
+        # Titles only repeat the names, and every request would pay for them.
+        for table in (schema, *schema.get("$defs", {}).values()):
+            for part in (table, *table.get("properties", {}).values()):
+                part.pop("title", None)
+                if part.get("default", "") is None:
+                    del part["default"]
+                    part |= part.pop("anyOf", [{}])[0]
+        schema.pop("description", None)
+        return schema
+
+    @classmethod
+    def parse(cls, arguments: dict[str, Any]) -> Self:
+        """Raises `BadArguments`. A null counts as left out, as some models send it for that."""
+        try:
+            return cls.model_validate({k: v for k, v in arguments.items() if v is not None})
+        except ValidationError as error:
+            problems = "; ".join(
+                f"{'.'.join(map(str, each['loc'])) or 'arguments'}: "
+                + each["msg"].removeprefix("Value error, ")
+                for each in error.errors()[:5]
+            )
+            takes = ", ".join(cls.model_fields)
+            raise BadArguments(f"{problems}. {cls.name} takes: {takes}.") from error
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True)
+
+    @classmethod
+    def lack(cls, workshop: Workshop) -> str | None:
+        """What this session would need for the tool to be of use. It then leaves the plan."""
+        return None
 
     @classmethod
     def governed_by(cls) -> str | None:
         """The name that a policy lists it under. None for an act of the operator's own."""
         return cls.name
+
+    @classmethod
+    def ruling(cls, policy: Policy) -> Ruling:
+        name = cls.governed_by()
+        return (
+            policy.tools.ruling(name) if name else Ruling("allow", "it is the operator's own act")
+        )
 
     def effect(self) -> Effect:
         raise NotImplementedError

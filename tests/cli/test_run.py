@@ -46,7 +46,7 @@ def test_a_whole_run_through_each_adapter(server, repo):
     result = json.loads(printed)
     cost = result.pop("cost_usd")
     assert cost is None if server is MockChat else cost > 0
-    tokens = {"input_tokens": 300, "output_tokens": 60}
+    tokens = {"input_tokens": 400, "output_tokens": 80}
     assert result == {
         "session": "one",
         "status": "completed",

@@ -68,6 +68,8 @@ class MockServer:
         self.script = list(script)
         self.requests = []
         """The body of every request, refused ones included."""
+        self.asides, self.verdicts, self.summaries = [], [], []
+        """Requests for a verdict or a summary, and their own scripts, which may be left empty."""
         self.headers = []
         self.connections = set()
         self.refusals = []
@@ -107,7 +109,8 @@ class MockServer:
 
     async def _answer(self, request):
         body = json.loads((await request.read()).decode())
-        self.requests.append(body)
+        aside = _aside(body)
+        (self.asides if aside else self.requests).append(body)
         self.connections.add(request.transport)
         self.headers.append({name.lower(): value for name, value in request.headers.items()})
         if self.key_variable and request.headers.get("Authorization") != f"Bearer {KEY}":
@@ -118,12 +121,17 @@ class MockServer:
             require(body.get("stream") is True, "this mock only streams")
             require(_is_unicode(body), "the body holds half of a surrogate pair")
             self.check(body, request.headers)
-            require(self.script, "the mock's script has run out")
+            require(self.script or aside, "the mock's script has run out")
         except Refused as refusal:
             self.refusals.append(str(refusal))
             error = {"type": "invalid_request_error", "message": str(refusal)}
             return self._failure({"status": 400, "error": error})
-        step = self.script.pop(0)
+        if aside == "judge":
+            step = self.verdicts.pop(0) if self.verdicts else verdict(True)
+        elif aside:
+            step = self.summaries.pop(0) if self.summaries else {"text": "A summary."}
+        else:
+            step = self.script.pop(0)
         step = step(body) if callable(step) else step
         await asyncio.sleep(step.get("delay", 0))
         if "body" in step:
@@ -163,6 +171,18 @@ class MockServer:
 
     def new_id(self, kind, index):
         return f"{kind}_{len(self.requests)}_{index}"
+
+
+def verdict(passed, observation="It is done."):
+    reflection = {"observation": observation, "lesson": "Check it.", "next_check": "Run it."}
+    return {"text": json.dumps({"passed": passed, "score": int(passed), "reflection": reflection})}
+
+
+def _aside(body):
+    system = str(body.get("system") or body.get("instructions") or body.get("messages", [""])[:1])
+    if "Decide whether an agent did" in system:
+        return "judge"
+    return "summary" if "You summarise the earlier part" in system else None
 
 
 def _frame(event):

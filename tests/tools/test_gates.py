@@ -9,13 +9,14 @@ from geode_sandbox.config.policy import load_policy
 from geode_sandbox.tools import gates
 from geode_sandbox.tools.approvals import Approvals, Question
 from geode_sandbox.tools.bash import Bash
+from geode_sandbox.tools.call import Call
 from geode_sandbox.tools.plan import AGENT_TOOLS, Plan
 from tests.tools.calls import bash, in_the_shared_loop, sh
 
 pytestmark = in_the_shared_loop
 
 QUESTION = Question("bash", {"command": "touch m"}, "a rule")
-NO_JOURNAL = SimpleNamespace(attest=lambda *_, **__: None)
+NO_JOURNAL = SimpleNamespace(attest=lambda *_, **__: None, announce=lambda *_, **__: None)
 
 
 def answering(*answers):
@@ -99,7 +100,7 @@ async def test_deny_beats_ask_beats_allow_and_nobody_means_no(policy):
 
 async def test_the_policy_is_checked_even_where_a_plan_offers_the_tool(policy):
     context = gates.Context(load_policy(policy('[tools]\ndeny = ["bash"]')), None, {})
-    refusal = await gates.pass_gates(gates.Call("bash", {}, AGENT_TOOLS), context)
+    refusal = await gates.pass_gates(Call("bash", {}, AGENT_TOOLS), context)
     assert refusal.error_type == "policy_denied"
 
 

@@ -1,0 +1,71 @@
+"""Every request to a model goes through here: retried, charged, and put on record."""
+
+import time
+from dataclasses import dataclass
+
+from geode_sandbox.agent.budgets import Budgets
+from geode_sandbox.agent.endings import Ending, Reason
+from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.models.base import Model, ModelError, OnText, Reply, Request
+from geode_sandbox.models.retry import complete_with_retries
+from geode_sandbox.store.journal import Journal
+
+_ENDINGS: dict[str, Reason] = {"billing": "billing_error", "context_overflow": "context_exhausted"}
+
+
+@dataclass(frozen=True)
+class Asker:
+    budgets: Budgets
+    journal: Journal
+    emit: Observer
+
+    async def ask(
+        self, model: Model, request: Request, purpose: str, on_text: OnText | None = None
+    ) -> Reply:
+        """`purpose` is turn, child, judge or summary. Raises `ModelError`."""
+
+        def retrying(error: ModelError, attempt: int, wait: float) -> None:
+            self.journal.note("retry", error=str(error), attempt=attempt)
+            self.emit(Notice(f"{error} Trying again in {wait:.0f} s."))
+
+        began, left = time.monotonic(), self.budgets.seconds_left()
+        deadline = None if left is None else began + left
+        self.journal.announce("model_call_started", requested=model.name, purpose=purpose)
+        try:
+            reply = await complete_with_retries(
+                model, request, deadline=deadline, on_text=on_text, on_retry=retrying
+            )
+        except ModelError as error:
+            self.failed(error, model.name, purpose, began)
+            raise
+        self.answered(reply, model.name, purpose, began)
+        return reply
+
+    def answered(self, reply: Reply, requested: str, purpose: str, began: float) -> None:
+        self.journal.note(
+            "reply" if purpose == "turn" else "side_reply",
+            text=reply.message.text,
+            purpose=purpose,
+            requested=requested,
+            model=reply.model,
+            usage=reply.usage and reply.usage.model_dump(),
+            cost_usd=reply.cost_usd,
+            seconds=time.monotonic() - began,
+        )
+        self.budgets.purse.charge(reply.usage, reply.cost_usd)
+
+    def failed(self, error: ModelError, requested: str, purpose: str, began: float) -> None:
+        self.journal.note(
+            "model_call_failed",
+            error=str(error),
+            failure=error.kind,
+            purpose=purpose,
+            requested=requested,
+            seconds=time.monotonic() - began,
+        )
+
+
+def ending_for(error: ModelError) -> Ending:
+    if reason := _ENDINGS.get(error.kind):
+        return Ending(reason, str(error))
+    return Ending("model_action_required", str(error), error.exit_code)

@@ -1,0 +1,126 @@
+"""The budgets for rounds, time and cost."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from geode_sandbox.agent.conversation import Conversation
+from geode_sandbox.agent.endings import Ending
+from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.core.messages import Usage
+from geode_sandbox.core.text import counted
+
+_WARNING_SHARE = 0.8
+_SHORTEST_WIND_DOWN = 30
+_LONGEST_WIND_DOWN = 300
+_LONGEST_HANDOFF = 600
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_rounds: int | None = None
+    turn_seconds: float | None = None
+    session_seconds: float | None = None
+
+
+class Purse:
+    """What a session has spent: on its own turns, its judge, its summaries and its children."""
+
+    def __init__(self, conversation: Conversation, budget: float | None, emit: Observer) -> None:
+        self.conversation, self.budget, self._emit = conversation, budget, emit
+
+    def charge(self, usage: Usage | None, cost_usd: float | None) -> None:
+        state, budget = self.conversation.state, self.budget
+        state.replies += 1
+        state.usage += usage or Usage()
+        if state.cost_usd is None or cost_usd is None:
+            state.cost_usd = None
+            return
+        cost = state.cost_usd = state.cost_usd + cost_usd
+        if budget and _WARNING_SHARE * budget <= cost < budget != state.warned_of_budget:
+            state.warned_of_budget = budget
+            self.conversation.journal.note("cost_warning", cost_usd=cost, budget=budget)
+            self._emit(Notice(f"{cost / budget:.0%} of the ${budget:g} budget is spent."))
+
+    def check(self) -> None:
+        budget, cost = self.budget, self.conversation.state.cost_usd
+        if budget is not None and cost is None:
+            error = "A reply came with no known cost, so the budget cannot be kept."
+            raise Ending("cost_budget_exceeded", error)
+        if budget is not None and cost is not None and cost >= budget:
+            error = f"It has spent ${cost:.4f} of its ${budget:g}. Raise --budget to go on."
+            raise Ending("cost_budget_exceeded", error)
+
+
+class Budgets:
+    """Those of one run of a turn. Time counts only while it runs."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        conversation: Conversation,
+        purse: Purse,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.limits, self.purse = limits, purse
+        self._state, self._clock = conversation.state, clock
+        self._read_at = clock()
+
+    def tick(self) -> None:
+        """Put the time that has passed into the state, for the next checkpoint."""
+        before, self._read_at = self._read_at, self._clock()
+        self._state.seconds += self._read_at - before
+        self._state.turn.seconds += self._read_at - before
+
+    def seconds_left(self) -> float | None:
+        self.tick()
+        left = min(self._turn_left, self._session_left)
+        return None if left == math.inf else left
+
+    def check(self) -> None:
+        """Before each request, and each batch."""
+        max_rounds, left = self.limits.max_rounds, self.seconds_left()
+        if max_rounds is not None and self._state.turn.rounds >= max_rounds:
+            error = f"It has had the {counted(max_rounds, 'round')} that --max-turns allows."
+            raise Ending("max_rounds", error)
+        self.purse.check()
+        if left is not None and left <= 0:
+            raise self.expiry()
+
+    def check_handoff(self) -> None:
+        """Once, between rounds, while there is still time to go on with what matters most."""
+        limit = self.limits.session_seconds
+        if limit is None or self._state.handed_off_at_limit == limit:
+            return
+        if self._session_left <= min(_LONGEST_HANDOFF, limit / 2):
+            self._state.handed_off_at_limit = limit
+            error = f"{self._session_left:.0f} s of the session's {limit:g} s are left."
+            raise Ending("session_time_budget_handoff", f"{error} `resume` uses them.")
+
+    def expiry(self) -> Ending:
+        if self._session_left < self._turn_left:
+            error = f"The session has had its {self.limits.session_seconds:g} s."
+            return Ending("session_time_budget_expired", f"{error} Raise --session-time to go on.")
+        return Ending(
+            "time_budget_expired", f"The turn has had its {self.limits.turn_seconds:g} s."
+        )
+
+    def why_last_round(self) -> str | None:
+        """The option that makes this round the last, and so one with no tools."""
+        turn, budget = self._state.turn, self.limits.turn_seconds
+        if turn.rounds + 1 == self.limits.max_rounds:
+            return "--max-turns"
+        if budget is None:
+            return None
+        margin = 0 if turn.revisions else min(_LONGEST_WIND_DOWN, budget / 3)
+        is_late = self._turn_left < min(max(_SHORTEST_WIND_DOWN, margin), budget / 2)
+        return "the time budget" if is_late else None
+
+    @property
+    def _turn_left(self) -> float:
+        return (self.limits.turn_seconds or math.inf) - self._state.turn.seconds
+
+    @property
+    def _session_left(self) -> float:
+        return (self.limits.session_seconds or math.inf) - self._state.seconds

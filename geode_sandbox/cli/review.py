@@ -1,0 +1,38 @@
+"""review: the operator's word on an answer that a hook has held back."""
+
+from typing import Annotated
+
+import typer
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import complain, print_json, say
+
+
+def review(
+    session: o.SessionName = None,
+    release: Annotated[
+        bool | None, typer.Option("--release/--reject", help="With neither, it shows the answer.")
+    ] = None,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for the record.")] = "",
+    json: o.Json = False,
+) -> None:
+    """Show, release or reject an answer that a hook has held back."""
+    from geode_sandbox.store.sessions import SessionLock
+    from geode_sandbox.supervisor import reviewing
+    from geode_sandbox.supervisor.records import Records
+
+    records = Records.find(session)
+    name = records.record.id
+    with SessionLock(records.state, name):
+        conversation = reviewing.stored_conversation(records)
+        held = reviewing.held_answer(conversation)
+        if release is not None:
+            reviewing.review(records, conversation, release, reason)
+    answer, status = held.candidate.text, records.record.status
+    if json:
+        print_json({"session": name, "status": status, "answer": answer, "reason": held.problem})
+    elif release is None:
+        say(answer)
+        complain(f"{held.problem}\nDecide with: geode-sandbox review {name} --release|--reject")
+    else:
+        say(f"{'Released' if release else 'Rejected'}. Session {name} is now {status}.")

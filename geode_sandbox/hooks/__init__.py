@@ -1,0 +1,1 @@
+"""The operator's own code: hooks, which decide and fail closed, and observers, which cannot."""

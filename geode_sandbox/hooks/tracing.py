@@ -1,0 +1,86 @@
+"""An observer that makes OpenTelemetry spans. They hold names and figures, and no content."""
+
+import functools
+from typing import Any
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.hooks.chain import Payload
+
+try:
+    from opentelemetry import trace
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+except ImportError as error:
+    raise UsageError(
+        "OpenTelemetry is not installed. Run: pip install 'geode-sandbox[otel]'"
+    ) from error
+
+_TOKENS = {
+    "input_tokens": "input_tokens",
+    "output_tokens": "output_tokens",
+    "cache_read_tokens": "cache_read.input_tokens",
+    "cache_write_tokens": "cache_creation.input_tokens",
+}
+
+
+class Tracing:
+    """A span for each turn and child, and within it one for each model request and tool call."""
+
+    def __init__(self, provider: trace.TracerProvider | None = None) -> None:
+        """With no provider, it uses the process's global one."""
+        self._tracer = trace.get_tracer("geode-sandbox", tracer_provider=provider)
+        self._turns: dict[tuple[str, int | None], trace.Span] = {}
+
+    def __call__(self, event: Payload) -> None:
+        data = event["data"]
+        match event["event"]:
+            case "turn_started":
+                span = self._start(event, "invoke_agent", "geode-sandbox", {}, child=None)
+                self._turns[event["session"], data.get("child")] = span
+            case "turn_completed":
+                if turn := self._turns.pop((event["session"], data.get("child")), None):
+                    completed = data["reason"] in ("natural", "forced_text")
+                    _end(turn, event, None if completed else data["reason"])
+            case "model_call_ended" | "model_call_failed":
+                provider, _, model = data["requested"].partition("/")
+                usage = data.get("usage") or {}
+                facts = {f"usage.{_TOKENS[name]}": count for name, count in usage.items()}
+                facts |= {"provider.name": provider, "request.model": model}
+                facts |= {"response.model": data.get("model")}
+                span = self._start(event, "chat", model, facts, data.get("child"))
+                _end(span, event, data.get("failure"))
+            case "tool_ended" | "tool_failed":
+                facts = {"tool.name": data["tool"], "tool.call.id": data["call_id"]}
+                span = self._start(event, "execute_tool", data["tool"], facts, data.get("child"))
+                failed = data["status"] != "ok"
+                _end(span, event, (data["error_type"] or data["status"]) if failed else None)
+
+    def _start(
+        self, event: Payload, operation: str, name: str, facts: dict[str, Any], child: int | None
+    ) -> trace.Span:
+        parent = self._turns.get((event["session"], child))
+        facts = {**facts, "operation.name": operation, "conversation.id": event["session"]}
+        return self._tracer.start_span(
+            f"{operation} {name}",
+            context=trace.set_span_in_context(parent) if parent else None,
+            kind=trace.SpanKind.CLIENT if operation == "chat" else trace.SpanKind.INTERNAL,
+            attributes={f"gen_ai.{k}": value for k, value in facts.items() if value is not None},
+            start_time=int((event["at"] - event["data"].get("seconds", 0)) * 1e9),
+        )
+
+
+def _end(span: trace.Span, event: Payload, error: str | None) -> None:
+    if error:
+        span.set_attribute("error.type", error)
+        span.set_status(trace.StatusCode.ERROR)
+    span.end(int(event["at"] * 1e9))
+
+
+@functools.cache
+def exporting() -> Tracing:
+    """One that sends its spans where the OTEL_EXPORTER_OTLP_* variables say."""
+    provider = TracerProvider(resource=Resource.create({"service.name": "geode-sandbox"}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    return Tracing(provider)

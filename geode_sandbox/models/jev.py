@@ -1,0 +1,98 @@
+"""Jev, a judge that writes no text: it gives a probability for each of the choices put to it."""
+
+import asyncio
+import json
+from typing import Literal
+
+import httpx2
+from pydantic import BaseModel, Field, ValidationError
+
+from geode_sandbox.core.messages import AssistantMessage, Usage
+from geode_sandbox.models.base import ModelError, Reply
+from geode_sandbox.models.connection import is_loopback
+from geode_sandbox.models.failures import failure, provider_failure
+from geode_sandbox.models.history import encode
+from geode_sandbox.models.prices import cost_usd
+from geode_sandbox.models.providers import Endpoint
+
+MAX_BYTES = 64 * 1024
+_SECONDS = 30
+_SUM_TOLERANCE = 0.05
+
+
+class _Answer(BaseModel, allow_inf_nan=False):
+    type: Literal["choice"]
+    choice: str
+    probabilities: dict[str, float]
+    confidence: float = Field(ge=0, le=1)
+
+
+class _Usage(BaseModel, allow_inf_nan=False):
+    input_tokens: int = Field(ge=0)
+    output_tokens: int = Field(0, ge=0)
+    cost: float | None = Field(None, ge=0)
+
+
+class _Response(BaseModel):
+    model: str
+    answers: dict[str, _Answer]
+    usage: _Usage | None = None
+
+
+async def choose(
+    endpoint: Endpoint, state: str, instructions: str, criteria: dict[str, str]
+) -> Reply:
+    """One attempt. The reply's text is the choice. Raises `ModelError`."""
+    question = {"type": "choice", "instructions": instructions, "criteria": criteria}
+    body = encode({"model": endpoint.model, "state": state, "questions": {"verdict": question}})
+    try:
+        response = _Response.model_validate_json(await _post(endpoint, body))
+    except ValidationError:
+        raise failure(endpoint, "invalid_response", "sent a verdict of an unknown shape") from None
+    if list(response.answers) != ["verdict"] or not _adds_up(response.answers["verdict"], criteria):
+        raise failure(endpoint, "invalid_response", "sent a verdict that does not add up")
+    usage = cost = None
+    if response.usage:
+        usage = Usage(**response.usage.model_dump(exclude={"cost"}))
+        cost = response.usage.cost
+        cost = cost_usd(endpoint.provider.name, endpoint.model, usage) if cost is None else cost
+    message = AssistantMessage(text=response.answers["verdict"].choice)
+    return Reply(message, "end", usage, cost, response.model)
+
+
+def _adds_up(answer: _Answer, criteria: dict[str, str]) -> bool:
+    shares = answer.probabilities
+    return (
+        shares.keys() == criteria.keys()
+        and min(shares.values()) >= 0
+        and round(abs(sum(shares.values()) - 1), 6) <= _SUM_TOLERANCE
+        and shares.get(answer.choice) == max(shares.values())
+    )
+
+
+async def _post(endpoint: Endpoint, body: bytes) -> bytes:
+    url, received = f"{endpoint.base_url.rstrip('/')}/systemone", b""
+    headers = {"authorization": f"Bearer {endpoint.key}", "content-type": "application/json"}
+    try:
+        async with (
+            asyncio.timeout(_SECONDS),
+            httpx2.AsyncClient(trust_env=not is_loopback(url), timeout=None) as client,
+            client.stream("POST", url, content=body, headers=headers) as response,
+        ):
+            async for piece in response.aiter_bytes():
+                if len(received := received + piece) > MAX_BYTES:
+                    raise failure(endpoint, "invalid_response", "sent over 64 KiB")
+    except TimeoutError:
+        raise failure(endpoint, "timeout", f"gave no verdict in {_SECONDS} s") from None
+    except httpx2.HTTPError as error:
+        raise failure(endpoint, "connection", f"failed ({type(error).__name__})") from None
+    if response.status_code != 200:
+        raise _refusal(endpoint, received, response.status_code)
+    return received
+
+
+def _refusal(endpoint: Endpoint, received: bytes, status: int) -> ModelError:
+    try:
+        return provider_failure(endpoint, json.loads(received), status)
+    except ValueError:
+        return provider_failure(endpoint, received.decode(errors="replace"), status)

@@ -1,0 +1,62 @@
+"""What a caller attaches to a session from Python. None of it is stored."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from geode_sandbox.agent.steps import ModelMiddleware
+from geode_sandbox.config.settings import Settings, load_settings
+from geode_sandbox.core.events import Event, Observer
+from geode_sandbox.hooks.chain import CANNOT_DECIDE, Hook, Hooks, Payload
+from geode_sandbox.hooks.configured import configured_hooks, configured_listeners
+from geode_sandbox.hooks.observers import Listener, Observers
+from geode_sandbox.store.journal import Journal
+from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.gates import Middleware
+from geode_sandbox.tools.tool import Tool
+
+
+class Watchers(NamedTuple):
+    approver: Approver | None = None
+    on_event: Observer | None = None
+    hooks: Sequence[Hook] = ()
+    observers: Sequence[Callable[[Payload], Any]] = ()
+    middleware: Sequence[Middleware] = ()
+    model_middleware: Sequence[ModelMiddleware] = ()
+    tools: Sequence[type[Tool]] = ()
+
+    @classmethod
+    def take_from(cls, options: dict[str, Any]) -> "Watchers":
+        """Removes its own keywords, and leaves the names of those that guard the session."""
+        taken = {name: options.pop(name, None) for name in cls._fields}
+        watchers = cls(**{name: value for name, value in taken.items() if value is not None})
+        if any(taken[name] is not None for name in ("hooks", "middleware", "model_middleware")):
+            options["guarded_by"] = watchers.guards
+        return watchers
+
+    @property
+    def guards(self) -> list[str]:
+        names = [f"{h.event} hook {h.name}" for h in self.hooks if h.event not in CANNOT_DECIDE]
+        functions = *self.middleware, *self.model_middleware
+        return names + [f"middleware {getattr(each, '__name__', '')}".strip() for each in functions]
+
+    def emit(self, event: Event) -> None:
+        if self.on_event:
+            self.on_event(event)
+
+    def attach(self, session: str, settings: Settings, journal: Journal) -> tuple[Hooks, Observers]:
+        """These, and those of config.toml."""
+        hooks = Hooks(
+            [*configured_hooks(settings), *self.hooks], lambda **row: journal.note("hook", **row)
+        )
+        hooks.ids |= {"session": session, "turn": None}
+        listeners = [*configured_listeners(settings), *map(Listener, self.observers)]
+        if observers := Observers(listeners, hooks.ids):
+            journal.listener = observers.tell
+        return hooks, observers
+
+
+async def announce(event: str, **fields: Any) -> None:
+    """Tell the observers of config.toml of something that belongs to no session."""
+    observers = Observers(configured_listeners(load_settings()), {"session": None, "turn": None})
+    observers.tell(event, fields)
+    await observers.close()

@@ -1,0 +1,53 @@
+"""delegate: tasks for child loops, each with a fresh conversation in the same container."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.loop import Assignment, Loop, Role
+from geode_sandbox.tools.tool import Effect, FilledText, Order, Tool
+from geode_sandbox.tools.workshop import Workshop
+
+
+class Delegate(Tool):
+    name = "delegate"
+    description = (
+        "Hand a self-contained task to a helper, and get its report. It works in this container "
+        "and shares your shell, but sees none of this conversation: give it all that it needs. "
+        "Use it for a wide search or an independent review, not for what a few calls would do."
+    )
+    in_child = False
+
+    task: FilledText | None = None
+    tasks: list[FilledText] = Field(default_factory=list, description="Several, run in parallel.")
+    role: Role | None = Field(
+        None,
+        description="researcher and reviewer only read, patcher also edits, verifier has only "
+        "bash. Default: your tools.",
+    )
+
+    @model_validator(mode="after")
+    def _has_a_task(self) -> Self:
+        if not all(task.strip() for task in self._tasks() or [""]):
+            raise ValueError("give a `task`, or `tasks`, and leave none blank")
+        return self
+
+    @classmethod
+    def lack(cls, workshop: Workshop) -> str | None:
+        return None if workshop.part(Loop).has_model else "It needs a model: give the session one."
+
+    def effect(self) -> Effect:
+        return "control"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return ()  # A child's calls take their own locks.
+
+    def order(self, policy: Policy) -> Order:
+        assignments = [Assignment(task, self.role) for task in self._tasks()]
+        # Each child has its own time budget.
+        return Order(timeout=None, work=lambda shop: shop.part(Loop).delegate(assignments))
+
+    def _tasks(self) -> list[str]:
+        return [self.task, *self.tasks] if self.task else self.tasks

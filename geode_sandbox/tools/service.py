@@ -1,0 +1,44 @@
+"""A program in the container that outlives the call that starts it, and talks to the host."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.sandbox.channel import Sink
+from geode_sandbox.sandbox.outcome import Outcome
+from geode_sandbox.sandbox.sandbox import Sandbox
+
+
+class Service:
+    def __init__(
+        self, sandbox: Sandbox, request: dict[str, Any], output: Sink, errors: Sink | None = None
+    ) -> None:
+        """`request` is for the guest's `program`: `argv`, and any `env` or `terminal` size."""
+        self._input: asyncio.Queue[bytes] = asyncio.Queue()
+        request = {"do": "program", **request}
+        self.exchange = sandbox.channel.send(request, self._feed(), output, errors or output)
+        self.ended = asyncio.create_task(self._hear())
+        """Gives the program's outcome, or None where the channel was lost."""
+
+    def write(self, data: bytes) -> None:
+        self._input.put_nowait(data)
+
+    def close_input(self) -> None:
+        self.write(b"")
+
+    async def stop(self) -> None:
+        """Kill it, and all that it started."""
+        self.exchange.cancel()
+        await asyncio.wait([self.ended], timeout=5)
+        self.ended.cancel()
+
+    async def _feed(self) -> AsyncIterator[bytes]:
+        while data := await self._input.get():
+            yield data
+
+    async def _hear(self) -> Outcome | None:
+        with suppress(SandboxLost):
+            return await self.exchange.outcome()
+        return None

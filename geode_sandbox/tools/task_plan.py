@@ -1,0 +1,64 @@
+"""plan: the session's list of tasks, which is saved with the checkpoint and outlives compaction."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.loop import Loop
+from geode_sandbox.tools.task_graph import Task, TaskGraph
+from geode_sandbox.tools.tool import Done, Effect, FilledText, Order, Text, Tool
+from geode_sandbox.tools.workshop import Workshop
+
+_MAX_LINE = 500
+
+_Id = Annotated[FilledText, Field(coerce_numbers_to_str=True, strict=False)]
+
+
+class NewTask(BaseModel, frozen=True, extra="forbid", defer_build=True):
+    id: _Id
+    name: FilledText
+    after: list[_Id] = Field(default_factory=list)
+
+
+class Update(BaseModel, frozen=True, extra="forbid", defer_build=True):
+    id: _Id
+    state: Literal["running", "completed", "failed", "skipped"]
+    note: Text = ""
+
+
+class TaskPlan(Tool):
+    name = "plan"
+    description = (
+        "Keep a plan for work of many steps. It survives when the conversation is summarised. "
+        "A task is ready once all in its `after` are completed. Returns the whole plan."
+    )
+    in_child = False
+
+    add: list[NewTask] = Field(default_factory=list)
+    update: list[Update] = Field(default_factory=list)
+    clear: bool = Field(False, description="First drop all tasks.")
+
+    def effect(self) -> Effect:
+        return "control"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return (Claim("plan", True),)
+
+    def order(self, policy: Policy) -> Order:
+        return Order(work=self._edit)
+
+    async def _edit(self, workshop: Workshop) -> Done:
+        loop = workshop.part(Loop)
+        graph = TaskGraph() if self.clear else loop.tasks.model_copy(deep=True)
+        try:
+            if any(len(each.id) > _MAX_LINE for each in self.add):
+                raise ValueError(f"An id may have at most {_MAX_LINE} characters.")
+            graph.add(Task(id=t.id, name=t.name[:_MAX_LINE], after=t.after) for t in self.add)
+            for each in self.update:
+                graph.move(each.id, each.state, each.note[:_MAX_LINE])
+        except ValueError as error:
+            return Done(f"{error} The plan is unchanged.", "failed")
+        loop.keep_tasks(graph)
+        return Done(str(graph))

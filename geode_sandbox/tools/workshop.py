@@ -1,0 +1,34 @@
+"""What a tool that the host carries out has to work with, for as long as its session is open."""
+
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Any, TypeVar
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.settings import Settings
+from geode_sandbox.core.events import Observer
+from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.store.journal import Journal
+
+T = TypeVar("T")
+
+
+class Workshop:
+    def __init__(
+        self, sandbox: Sandbox, policy: Policy, settings: Settings, journal: Journal, emit: Observer
+    ) -> None:
+        self.sandbox, self.policy, self.settings = sandbox, policy, settings
+        self.journal, self.emit = journal, emit
+        self.closing = AsyncExitStack()
+        """Unwound when the session closes, while the container still runs."""
+        self._parts: dict[Any, Any] = {}
+
+    def part(self, kind: Callable[..., T]) -> T:
+        """The session's one object of this class. It is made as `kind(self)`, unless given."""
+        if kind not in self._parts:
+            self._parts[kind] = kind(self)
+        part: T = self._parts[kind]
+        return part
+
+    def give(self, part: object, kind: type | None = None) -> None:
+        self._parts[kind or type(part)] = part
