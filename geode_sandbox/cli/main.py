@@ -14,6 +14,7 @@ from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
+from geode_sandbox.cli.serve import serve
 from geode_sandbox.core.errors import GeodeError
 
 _READER_LEFT = 141
@@ -62,6 +63,7 @@ app.add_typer(secrets.app, name="secret")
 app.command()(trust.trust)
 app.add_typer(images, name="images")
 app.command()(doctor)
+app.command()(serve)
 
 
 def _show_version(wanted: bool) -> None:

@@ -32,13 +32,13 @@ def run(
     """
     from geode_sandbox.cli.turns import run_turn
     from geode_sandbox.supervisor.options import default_model
-    from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.supervisor.remote import open_anywhere
 
     task = _read_task(task)
     model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
     chosen |= {"task": task, "model": model, "base_url": base_url}
     chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
-    run_turn(Session.open, chosen, task, json)
+    run_turn(open_anywhere, chosen, task, json)
 
 
 @o.taking(o.AGENT)

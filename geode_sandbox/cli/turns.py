@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -14,9 +14,12 @@ from geode_sandbox.cli.progress import Progress
 from geode_sandbox.cli.summary import show_summary
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.results import RunResult
-from geode_sandbox.supervisor.session import Session
 
-Opening = Callable[..., AbstractAsyncContextManager[Session]]
+if TYPE_CHECKING:  # With a daemon up, `run` needs none of what a session imports.
+    from geode_sandbox.supervisor.remote import RemoteSession
+    from geode_sandbox.supervisor.session import Session
+
+Opening = Callable[..., AbstractAsyncContextManager["Session | RemoteSession"]]
 
 
 def run_turn(opening: Opening, options: dict[str, Any], prompt: str | None, json: bool) -> None:

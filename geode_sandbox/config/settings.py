@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
 from geode_sandbox.config.policy import DEFAULT_POLICY
@@ -26,6 +27,7 @@ class Settings(Table, frozen=True):
     hooks: list[HookSettings] = Field(default_factory=list)
     observers: list[ObserverSettings] = Field(default_factory=list)
     opentelemetry: bool = False
+    daemon: DaemonSettings = DaemonSettings()
 
 
 def load_settings() -> Settings:

@@ -1,0 +1,57 @@
+"""serve."""
+
+from typing import Annotated, Any
+
+from typer import Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.core.errors import UsageError
+
+
+@o.taking(o.AGENT, {name: kind for name, kind in o.CONTAINER.items() if name != "policy"})
+def serve(
+    http: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Also listen on TCP, with a bearer token.")
+    ] = None,
+    repo: Annotated[
+        list[str] | None, Option(metavar="NAME=DIR", help="One that requests may name. Repeatable.")
+    ] = None,
+    allow_tool: Annotated[
+        list[str] | None, Option(metavar="TOOL", help="Let sessions use it unasked. Repeatable.")
+    ] = None,
+    approver: Annotated[
+        list[str] | None,
+        Option(metavar="socket|http", help="Who may answer what the policy asks. Repeatable."),
+    ] = None,
+    pool: Annotated[
+        int | None, Option(metavar="N", help="Keep this many unused containers started.")
+    ] = None,
+    policy: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="Default: daemon, which can only read.")
+    ] = None,
+    **chosen: Any,
+) -> None:
+    """Run the daemon: an HTTP API for sessions, which `run` then uses too.
+
+    Its own sessions can only read, until you list more tools. [daemon] in config.toml has the
+    other settings. SIGTERM lets running turns end, and then stops it.
+
+    \b
+    Example:
+      geode-sandbox serve --http 127.0.0.1:8700 --repo app=~/app --allow-tool bash
+    """
+    import asyncio
+
+    from geode_sandbox.daemon import serving
+    from geode_sandbox.daemon.configuring import configure
+
+    changes = {"http": http, "policy": policy, "pool": pool, "repos": _repos(repo or [])}
+    lists = {"allow_tools": allow_tool, "approvers": approver}
+    asyncio.run(serving.serve(lambda: configure({**changes, **lists}, chosen)))
+
+
+def _repos(pairs: list[str]) -> dict[str, str]:
+    for pair in pairs:
+        if "=" not in pair:
+            raise UsageError(f"--repo {pair}: give it a name for requests, as in app={pair}.")
+    return dict(pair.split("=", 1) for pair in pairs)

@@ -1,0 +1,91 @@
+"""The TCP door: its address, its TLS and its token."""
+
+import ipaddress
+import os
+import re
+import secrets
+import ssl
+from typing import NamedTuple
+
+from aiohttp.typedefs import Middleware
+
+from geode_sandbox.config.daemon import DaemonSettings
+from geode_sandbox.config.folders import config_folder
+from geode_sandbox.config.private_files import changing, read_private, replace_private
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.web.guard import LOOPBACK_NAMES, guard
+
+_SHORTEST_TOKEN = 16
+_ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]*))(?::([0-9]{1,5}))?")
+
+
+class Listener(NamedTuple):
+    host: str
+    port: int
+    tls: ssl.SSLContext | None
+
+
+def listener(settings: DaemonSettings) -> Listener | None:
+    if settings.http is None:
+        return None
+    address = f":{settings.http}" if settings.http.isdecimal() else settings.http
+    match = _ADDRESS.fullmatch(address)
+    if not match or not match[3] or int(match[3]) > 65535:
+        raise UsageError(f"daemon.http, or --http: {address!r} is not like 127.0.0.1:8700.")
+    host, tls = match[1] or match[2] or "127.0.0.1", _tls(settings)
+    ip = _ip(host)
+    if not tls and host != "localhost" and not (ip and ip.is_loopback):
+        raise UsageError(
+            f"Other machines can reach {host}, and the token would cross the network in the "
+            "clear. Set daemon.tls_cert and daemon.tls_key, or listen on 127.0.0.1."
+        )
+    if ip and ip.is_unspecified and not settings.hosts:
+        raise UsageError(f"With {host}, list the names that clients will use in daemon.hosts.")
+    return Listener(host, int(match[3]), tls)
+
+
+def _tls(settings: DaemonSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert and not settings.tls_key:
+        return None
+    if not settings.tls_cert or not settings.tls_key:
+        raise UsageError("daemon.tls_cert and daemon.tls_key go together. Set both, or neither.")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
+    except OSError as error:
+        raise UsageError(
+            f"daemon.tls_cert and daemon.tls_key cannot be loaded: {error.strerror}. They must be "
+            "a PEM certificate and its key, with no passphrase."
+        ) from error
+    return context
+
+
+def _load_token() -> str:
+    """It is made at first use."""
+    path = config_folder() / "token"
+    if not os.path.lexists(path):
+        with changing(path):
+            replace_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
+    token = (read_private(path) or b"").removeprefix(b"\xef\xbb\xbf").strip()
+    if not re.fullmatch(rb"[!-~]{%d,512}" % _SHORTEST_TOKEN, token):
+        raise UsageError(
+            f"{path} must hold one line of {_SHORTEST_TOKEN} to 512 ASCII characters, with no "
+            "space. Remove it to have a new token made."
+        )
+    if path.stat().st_mode & 0o077:
+        path.chmod(0o600)
+    return token.decode()
+
+
+def token_guard(settings: DaemonSettings, where: Listener) -> Middleware:
+    own = f"[{where.host}]" if ":" in where.host else where.host
+    hosts = {name.lower() for name in (*LOOPBACK_NAMES, own, *settings.hosts)}
+    remedy = "Send `Authorization: Bearer TOKEN`, with the content of the daemon's `token` file."
+    return guard(_load_token(), hosts, open_paths=["/healthz"], remedy=remedy)
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None

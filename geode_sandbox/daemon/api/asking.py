@@ -1,0 +1,94 @@
+"""One request as a handler sees it, with its body read within the limits."""
+
+import asyncio
+import json
+from dataclasses import dataclass
+from typing import TypeVar
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from pydantic import BaseModel
+
+from geode_sandbox.config.daemon import Door
+from geode_sandbox.config.toml_files import validated
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.daemon.daemon import Daemon
+from geode_sandbox.daemon.feeds import Backlog
+from geode_sandbox.daemon.hosting import no_session
+from geode_sandbox.daemon.ledger import Hosted
+from geode_sandbox.supervisor.daemon_client import MAX_BODY
+
+_BODY_SECONDS = 30
+_KEEP_ALIVE_SECONDS = 15
+
+T = TypeVar("T", bound=BaseModel)
+
+
+class TooLarge(UsageError):
+    pass
+
+
+class TooSlow(UsageError):
+    pass
+
+
+@dataclass
+class Asking:
+    daemon: Daemon
+    door: Door
+    http: web.Request
+
+    def sees(self, hosted: Hosted | None) -> bool:
+        """A CLI's session has its user's policy, so no holder of the token may reach it."""
+        return hosted is not None and (self.door == "socket" or hosted.mode != "ipc")
+
+    def session(self) -> Hosted:
+        hosted = self.daemon.hosting.find(name := self.http.match_info["id"])
+        if not self.sees(hosted):
+            raise no_session(name)
+        return hosted
+
+    async def body(self, shape: type[T], limit: int = MAX_BODY) -> T:
+        try:
+            values = json.loads((await self._bytes(limit)).decode("utf-8-sig").strip() or "{}")
+        except UnicodeDecodeError as error:
+            raise UsageError("The body is not UTF-8. Send plain JSON, as UTF-8.") from error
+        except RecursionError as error:
+            raise UsageError("The body is nested too deeply. Send a flat JSON object.") from error
+        except ValueError as error:
+            raise UsageError(f"The body is not valid JSON: {error}.") from error
+        if not isinstance(values, dict):
+            raise UsageError("The body must be a JSON object, such as {}.")
+        return validated(shape, values, "The body")
+
+    async def stream(self, backlog: Backlog) -> web.StreamResponse:
+        """Server-sent events, until the backlog ends or the client leaves."""
+        headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(self.http)
+        while True:
+            try:
+                async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                    data = await backlog.take()
+            except TimeoutError:
+                data = b":\n\n"
+            if not data:
+                return response
+            await response.write(data)
+
+    async def _bytes(self, limit: int) -> bytes:
+        too_large = TooLarge(f"The body is over {limit:,} bytes. Put the bulk of it in the repo.")
+        if (self.http.content_length or 0) > limit:
+            raise too_large
+        data = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                async for piece in self.http.content.iter_any():
+                    data += piece
+                    if len(data) > limit:
+                        raise too_large
+        except TimeoutError:
+            raise TooSlow(f"The body did not arrive in {_BODY_SECONDS} s. Send it again.") from None
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise UsageError("The body's chunks are malformed. Send it again.") from error
+        return bytes(data)

@@ -1,0 +1,71 @@
+"""/openapi.json, made from the table of routes."""
+
+import functools
+import re
+from importlib.metadata import version
+from typing import Any
+
+from aiohttp import web
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from geode_sandbox.daemon.api.asking import Asking
+from geode_sandbox.daemon.api.routes import ROUTES, Route
+from geode_sandbox.daemon.api.shapes import Problem
+
+_SCHEMAS = "#/components/schemas/{model}"
+
+
+async def describe(asking: Asking) -> web.Response:
+    """This document."""
+    return web.json_response(_document())
+
+
+OPENAPI = Route("GET", "/openapi.json", describe, {200: "application/json"})
+
+
+@functools.cache
+def _document() -> dict[str, Any]:
+    paths: dict[str, dict[str, Any]] = {}
+    shapes: list[type[BaseModel]] = [Problem]
+    for route in (*ROUTES, OPENAPI):
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+        shapes += [s for s in (route.body, *route.replies.values()) if isinstance(s, type)]
+    _, schemas = models_json_schema([(s, "validation") for s in shapes], ref_template=_SCHEMAS)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "geode-sandbox", "version": version("geode-sandbox")},
+        "paths": paths,
+        "security": [{"token": []}],
+        "components": {
+            "schemas": schemas["$defs"],
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    text = {"type": "string"}
+    names = re.findall(r"{(\w+)}", route.path)
+    parameters = [{"name": name, "in": "path", "required": True, "schema": text} for name in names]
+    if route.path.endswith("/events"):
+        digits = {**text, "pattern": "^[0-9]{1,20}$"}
+        parameters.append({"name": "Last-Event-ID", "in": "header", "schema": digits})
+    replies = {str(status): _reply("Done.", shape) for status, shape in route.replies.items()}
+    operation = {
+        "summary": route.handler.__doc__,
+        "parameters": parameters,
+        "responses": {**replies, "default": _reply("Why it was not done.", Problem)},
+    }
+    if route.body:
+        operation["requestBody"] = _reply("JSON.", route.body)
+    return {**operation, "security": []} if route.path == "/healthz" else operation
+
+
+def _reply(description: str, shape: type[BaseModel] | str | None) -> dict[str, Any]:
+    if shape is None:
+        return {"description": description}
+    if isinstance(shape, str):
+        return {"description": description, "content": {shape: {}}}
+    schema = {"$ref": _SCHEMAS.format(model=shape.__name__)}
+    return {"description": description, "content": {"application/json": {"schema": schema}}}

@@ -1,0 +1,206 @@
+"""The public routes. Each handler's docstring is its summary in /openapi.json."""
+
+import asyncio
+import re
+import tempfile
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.daemon.api import shapes
+from geode_sandbox.daemon.api.asking import Asking
+from geode_sandbox.daemon.errors import Conflict
+from geode_sandbox.daemon.ledger import Hosted
+from geode_sandbox.daemon.requests import TurnRequest
+from geode_sandbox.supervisor.options import given
+from geode_sandbox.supervisor.records import Records
+
+Handler = Callable[[Asking], Awaitable[web.StreamResponse]]
+Replies = dict[int, type[BaseModel] | str | None]
+
+_MAX_NEW_SESSION = 32 * 1024
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    replies: Replies
+    """For each status that is no error: its shape, its media type, or None for no body."""
+    body: type[BaseModel] | None = None
+
+
+async def health(asking: Asking) -> web.Response:
+    """Whether the daemon takes work. It needs no token."""
+    if asking.daemon.turns.is_draining:
+        return web.json_response({"status": "draining"}, status=503)
+    return web.json_response({"status": "ok"})
+
+
+async def metrics(asking: Asking) -> web.Response:
+    """Counts and gauges, for Prometheus."""
+    text = generate_latest(asking.daemon.metrics.registry)
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def create_session(asking: Asking) -> web.Response:
+    """Start a session."""
+    daemon, wanted = asking.daemon, await asking.body(shapes.NewSession, _MAX_NEW_SESSION)
+    policy = daemon.terms.narrowed(wanted.tools, wanted.policy)
+    daemon.turns.refuse_if_draining()
+    return web.json_response({"id": await daemon.hosting.create(wanted.repo, policy)}, status=201)
+
+
+async def list_sessions(asking: Asking) -> web.Response:
+    """The daemon's sessions, the latest first."""
+    seen = filter(asking.sees, asking.daemon.ledger.sessions())
+    return web.json_response({"sessions": [_described(asking, each) for each in seen]})
+
+
+async def show_session(asking: Asking) -> web.Response:
+    """One session's state."""
+    return web.json_response(_described(asking, asking.session()))
+
+
+async def remove_session(asking: Asking) -> web.Response:
+    """Cancel its turns, and remove its container and all its records."""
+    await to_the_end(asking.daemon.remove_session(_ours(asking).record.id))
+    return web.Response(status=204)
+
+
+async def stop_session(asking: Asking) -> web.Response:
+    """Stop its container now. The next turn starts it again."""
+    await asking.daemon.stop_session(_ours(asking).record.id)
+    return web.Response(status=204)
+
+
+async def create_turn(asking: Asking) -> web.Response:
+    """Run a turn. It goes on if the connection is lost."""
+    (record, mode), wanted = _ours(asking), await asking.body(shapes.NewTurn)
+    request = TurnRequest(
+        session=record.id,
+        prompt=wanted.prompt,
+        mode=mode,
+        creates=False,
+        **given({"id": wanted.id}),
+    )
+    asking.daemon.turns.accept(request, patient=not wanted.wait)
+    return await _turn(asking, record.id, request.id, wanted.wait)
+
+
+async def show_turn(asking: Asking) -> web.Response:
+    """A turn's result, or a 202 while it has none."""
+    name, turn = asking.session().record.id, asking.http.match_info["turn"]
+    return await _turn(asking, name, turn, wait=False)
+
+
+async def cancel(asking: Asking) -> web.Response:
+    """End its running turn, and those that wait. Nothing is undone."""
+    cancelled = await asking.daemon.turns.cancel(asking.session().record.id)
+    return web.json_response({"cancelled": cancelled})
+
+
+async def events(asking: Asking) -> web.StreamResponse:
+    """Its events, from after Last-Event-ID if that is given."""
+    name, last = asking.session().record.id, asking.http.headers.get("Last-Event-ID")
+    if last and not re.fullmatch(r"[0-9]{1,20}", last):
+        raise UsageError("Last-Event-ID must be the id of an event, which is a number.")
+    with asking.daemon.hosting.feeds.reading(name, int(last) if last else None) as backlog:
+        return await asking.stream(backlog)
+
+
+async def diff(asking: Asking) -> web.Response:
+    """The workspace's changes, as a git patch."""
+    records = _records(asking)
+    patch = tempfile.TemporaryFile()  # noqa: SIM115  The response closes it.
+    omitted = await in_thread(lambda: records.write_patch(records.workspace_changes().files, patch))
+    patch.seek(0)
+    headers = {"Content-Type": "text/x-diff", "Geode-Files-Omitted": str(len(omitted))}
+    return web.Response(body=patch, headers=headers)
+
+
+async def receipts(asking: Asking) -> web.Response:
+    """Its receipts."""
+    records = _records(asking)
+
+    def reply() -> web.Response:
+        listed = [receipt.to_json() for receipt in records.receipts()]
+        return web.json_response({"session": records.record.id, "receipts": listed})
+
+    return await asyncio.to_thread(reply)
+
+
+async def list_approvals(asking: Asking) -> web.Response:
+    """The calls that wait for an answer."""
+    name = asking.session().record.id if "id" in asking.http.match_info else None
+    waiting = asking.daemon.hosting.desk.pending(asking.door)
+    return web.json_response({"approvals": [q for q in waiting if name in (None, q["session"])]})
+
+
+async def answer(asking: Asking) -> web.Response:
+    """Approve a call, or refuse it."""
+    decision, approval = await asking.body(shapes.Decision), asking.http.match_info["approval"]
+    asking.daemon.hosting.desk.answer(approval, decision.answer, asking.door)
+    return web.Response(status=204)
+
+
+async def _turn(asking: Asking, session: str, turn: str, wait: bool) -> web.Response:
+    turns = asking.daemon.turns
+    headers = {"Location": f"/v1/sessions/{session}/turns/{turn}"}
+    if not wait and (state := turns.state(session, turn)):
+        pending = {"session": session, "turn": turn, "status": state}
+        return web.json_response(pending, status=202, headers=headers)
+    return web.json_response((await turns.result(session, turn)).to_json(), headers=headers)
+
+
+def _ours(asking: Asking) -> Hosted:
+    if (hosted := asking.session()).mode == "ipc":
+        raise Conflict(f"Session {hosted.record.id} is a command's. Use `resume` or `rm` for it.")
+    return hosted
+
+
+def _records(asking: Asking) -> Records:
+    return Records(asking.daemon.ledger.state, asking.session().record)
+
+
+def _described(asking: Asking, hosted: Hosted) -> dict[str, Any]:
+    record, daemon = hosted.record, asking.daemon
+    turns = daemon.turns.unfinished(record.id)
+    return {
+        "id": record.id,
+        "status": "running" if turns else record.status,
+        "mode": hosted.mode,
+        "live": record.id in daemon.hosting.live,
+        "title": record.title,
+        "created_at": record.created_at,
+        "used_at": record.used_at,
+        "turns": turns,
+    }
+
+
+_ONE = "/v1/sessions/{id}"
+_TURN: Replies = {200: shapes.TurnResult, 202: shapes.TurnPending}
+
+ROUTES = (
+    Route("GET", "/healthz", health, {200: shapes.Health, 503: shapes.Health}),
+    Route("GET", "/metrics", metrics, {200: "text/plain"}),
+    Route("POST", "/v1/sessions", create_session, {201: shapes.SessionId}, shapes.NewSession),
+    Route("GET", "/v1/sessions", list_sessions, {200: shapes.SessionList}),
+    Route("GET", _ONE, show_session, {200: shapes.SessionState}),
+    Route("DELETE", _ONE, remove_session, {204: None}),
+    Route("POST", f"{_ONE}/stop", stop_session, {204: None}),
+    Route("POST", f"{_ONE}/turns", create_turn, _TURN, shapes.NewTurn),
+    Route("GET", f"{_ONE}/turns/{{turn}}", show_turn, _TURN),
+    Route("POST", f"{_ONE}/cancel", cancel, {200: shapes.CancelledTurns}),
+    Route("GET", f"{_ONE}/events", events, {200: "text/event-stream"}),
+    Route("GET", f"{_ONE}/diff", diff, {200: "text/x-diff"}),
+    Route("GET", f"{_ONE}/receipts", receipts, {200: shapes.ReceiptList}),
+    Route("GET", f"{_ONE}/approvals", list_approvals, {200: shapes.ApprovalList}),
+    Route("GET", "/v1/approvals", list_approvals, {200: shapes.ApprovalList}),
+    Route("POST", "/v1/approvals/{approval}", answer, {204: None}, shapes.Decision),
+)

@@ -1,0 +1,98 @@
+"""The daemon's parts, joined. Nothing here knows of HTTP."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from geode_sandbox.config.daemon import DaemonSettings
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.daemon.hosting import Hosting
+from geode_sandbox.daemon.lanes import Lanes
+from geode_sandbox.daemon.ledger import Hosted, Ledger
+from geode_sandbox.daemon.logs import log, log_failure
+from geode_sandbox.daemon.metrics import Metrics
+from geode_sandbox.daemon.requests import TurnRequest
+from geode_sandbox.daemon.terms import Terms
+from geode_sandbox.daemon.turns import Turns
+from geode_sandbox.store.state import open_state
+
+_SWEEP_SECONDS = 3600
+
+
+class Daemon:
+    """A way in, such as a messenger, calls `turns.run`."""
+
+    def __init__(self, settings: DaemonSettings, terms: Terms) -> None:
+        self.settings, self.terms = settings, terms
+        self.ledger, self.lanes, self.metrics = Ledger(open_state()), Lanes(settings), Metrics()
+        self.hosting = hosting = Hosting(settings, terms, self.ledger)
+        self.turns = Turns(terms, self.lanes, self.ledger, hosting, self.metrics)
+        gauge = self.metrics.gauge
+        gauge("turns_running", "Turns that hold a lane.", lambda: self.lanes.running)
+        gauge("turns_waiting", "Turns that wait for a lane.", lambda: self.lanes.waiting)
+        gauge("sessions_live", "Sessions with a running container.", lambda: len(hosting.live))
+        gauge("approvals_pending", "Unanswered questions.", lambda: len(hosting.desk.pending()))
+        gauge("event_readers", "Open event streams.", lambda: hosting.feeds.readers)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Daemon"]:
+        """It takes up what the last run left. Leaving the block stops every turn and container."""
+        self.turns.recover()
+        left_open = [each for each in self.ledger.sessions() if each.record.is_open]
+        chores = [asyncio.create_task(chore) for chore in (self._sweep(), self._reopen(left_open))]
+        try:
+            yield self
+        finally:
+            for chore in chores:
+                chore.cancel()
+            await to_the_end(self.halt())
+            await asyncio.wait(chores)
+
+    async def drain(self) -> None:
+        """Take no new turn, and give those that were accepted some time to end."""
+        self.turns.is_draining = True
+        log("draining", running=self.lanes.running, waiting=self.lanes.waiting)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.turns.finished(), self.settings.drain_seconds)
+
+    async def halt(self) -> None:
+        self.turns.is_draining = True
+        await self.turns.postpone()
+        await self.hosting.live.stop_all()
+        self.hosting.feeds.end_all()
+
+    async def stop_session(self, name: str) -> None:
+        """Stop its container now, as going idle would. It waits for the turns ahead of it."""
+        async with self.lanes.session(name):
+            await self.hosting.live.stop(name)
+
+    async def remove_session(self, name: str) -> None:
+        await self.turns.cancel(name)
+        async with self.lanes.session(name):
+            await self.hosting.remove(name)
+        log("session_removed", session=name)
+
+    async def _reopen(self, left_open: list[Hosted]) -> None:
+        """Their guests may still be running, with a shell, services and outcomes to collect."""
+        for record, mode in left_open:
+            request = TurnRequest(session=record.id, prompt=None, creates=False)
+            if self.turns.unfinished(record.id) or self.turns.is_draining:
+                continue
+            try:
+                async with self.lanes.session(record.id, patient=True):
+                    if record.id not in self.hosting.live:
+                        async with self.hosting.session(request):
+                            log("session_recovered", session=record.id)
+                        if mode != "daemon":
+                            await self.hosting.live.stop(record.id)
+            except GeodeError as error:
+                log_failure("session_not_recovered", error, session=record.id)
+
+    async def _sweep(self) -> None:
+        while True:
+            try:
+                self.ledger.sweep()
+            except GeodeError as error:
+                log_failure("sweep_failed", error)
+            await asyncio.sleep(_SWEEP_SECONDS)

@@ -1,0 +1,42 @@
+"""The daemon's log: one JSON object a line, on stderr. It holds no prompt, output or token."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Any
+
+from geode_sandbox.core.errors import GeodeError
+
+_logger = logging.getLogger("geode_sandbox.daemon")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            **getattr(record, "fields", {"event": record.name, "message": record.getMessage()}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def start_logging() -> None:
+    """Libraries' warnings take the same form."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    _logger.setLevel(logging.INFO)
+
+
+def log(event: str, **fields: Any) -> None:
+    _logger.info(event, extra={"fields": {"event": event, **fields}})
+
+
+def log_failure(event: str, error: BaseException, **fields: Any) -> None:
+    """With a traceback, unless the error is one of ours and so explains itself."""
+    trace = None if isinstance(error, GeodeError) else error
+    details = {"event": event, **fields, "error": str(error)}
+    _logger.error(event, exc_info=trace, extra={"fields": details})

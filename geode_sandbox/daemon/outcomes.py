@@ -1,0 +1,58 @@
+"""How a turn ends, as a result or an error, and the form in which that is stored."""
+
+from typing import Any
+
+from geode_sandbox.core.errors import EngineError, GeodeError, StorageError, UsageError
+from geode_sandbox.core.results import RunResult
+from geode_sandbox.daemon.errors import Busy, Cancelled, Conflict, Forbidden, NotFound, Postponed
+from geode_sandbox.store.sessions import SessionBusy
+from geode_sandbox.supervisor.daemon_wire import decoded, encoded
+
+Outcome = RunResult | GeodeError
+
+# The narrowest first. An error is stored as the first of these that it is.
+_KINDS = (
+    Cancelled,
+    Conflict,
+    Forbidden,
+    NotFound,
+    SessionBusy,
+    UsageError,
+    EngineError,
+    StorageError,
+    GeodeError,
+)
+
+
+def status_of(outcome: Outcome) -> str:
+    match outcome:
+        case RunResult():
+            return outcome.status
+        case Cancelled():
+            return "user_cancelled"
+        case Busy():
+            return "busy"
+        case _:
+            return "postponed" if isinstance(outcome, Postponed) else "error"
+
+
+def cancelled() -> Cancelled:
+    return Cancelled("The turn was cancelled, and has no result.")
+
+
+def postponed(turn: str) -> Postponed:
+    return Postponed(f"The daemon stopped. It goes on with the turn {turn} when it starts again.")
+
+
+def stored(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(outcome, RunResult):
+        return {"result": encoded(outcome)}
+    kind = next(kind for kind in _KINDS if isinstance(outcome, kind))
+    return {"error": str(outcome), "kind": kind.__name__}
+
+
+def restored(ending: dict[str, Any]) -> Outcome:
+    if "result" in ending:
+        result: RunResult = decoded(RunResult, ending["result"])
+        return result
+    return next(kind for kind in _KINDS if kind.__name__ == ending["kind"])(ending["error"])

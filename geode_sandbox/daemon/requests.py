@@ -1,0 +1,30 @@
+"""What is asked of the daemon."""
+
+import os
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from geode_sandbox.daemon.lanes import Lane
+
+Mode = Literal["daemon", "scheduled", "ipc"]
+
+
+class TurnRequest(BaseModel, frozen=True, extra="forbid"):
+    session: str
+    prompt: str | None
+    """None goes on with the session's unfinished turn."""
+    id: str = Field(default_factory=lambda: os.urandom(8).hex())
+    """Asking again with the same session and id gives the same result, and runs nothing."""
+    mode: Mode = "daemon"
+    lane: Lane | None = None
+    tools: list[str] | None = None
+    """Only these of the policy's tools. A session never gets back one that it has lost."""
+    time_budget: float | None = None
+    """Seconds. Left out, it is the operator's or else the mode's."""
+    creates: bool = True
+    """Whether to make the session if there is none by this id."""
+    repo: str | None = None
+    """The name of a listed repo, for a session that this request makes."""
+    stays: bool = True
+    """False stops the container when the turn ends, without waiting for it to go idle."""

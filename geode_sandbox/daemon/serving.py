@@ -1,0 +1,132 @@
+"""The life of `serve`: check everything, listen, and on a signal drain and stop."""
+
+import asyncio
+import fcntl
+import os
+import signal
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Middleware
+
+from geode_sandbox.config.daemon import DaemonSettings
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.daemon.api.access import Listener, listener, token_guard
+from geode_sandbox.daemon.api.app import application
+from geode_sandbox.daemon.daemon import Daemon
+from geode_sandbox.daemon.logs import log, log_failure, start_logging
+from geode_sandbox.daemon.readiness import check_readiness
+from geode_sandbox.daemon.terms import Terms
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor.daemon_client import socket_address, socket_path
+from geode_sandbox.supervisor.watchers import announce
+
+_LAST_REPLIES_SECONDS = 2
+
+
+Configure = Callable[[], tuple[DaemonSettings, Terms]]
+
+
+async def serve(configure: Configure) -> None:
+    settings, terms = configure()
+    where = listener(settings)
+    guard = where and token_guard(settings, where)
+    start_logging()
+    with _the_only_daemon():
+        await check_readiness(terms)
+        daemon, signals = Daemon(settings, terms), _signals()
+        # The listeners outlast the daemon's work, so that every waiting client gets its reply.
+        async with _runner(daemon, guard) as runner, AsyncExitStack() as parts:
+            http = where and await _listen(runner, where)
+            await parts.enter_async_context(daemon.running())
+            await _listen_on_socket(runner)
+            log("started", pid=os.getpid(), socket=socket_path(), http=http, tools=_tools(terms))
+            while await signals.get() == signal.SIGHUP:
+                await _reload(daemon, configure)
+            # A second signal cuts the wait short.
+            ends = [asyncio.create_task(each) for each in (daemon.drain(), signals.get())]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            for end in ends:
+                end.cancel()
+            await daemon.halt()
+    with suppress(GeodeError):  # config.toml may have been spoilt since the start.
+        await announce("shutdown")
+    log("stopped")
+
+
+async def _reload(daemon: Daemon, configure: Configure) -> None:
+    """The terms of sessions change, from each one's next turn. All else needs a restart."""
+    try:
+        _, terms = configure()
+        await check_readiness(terms)
+        daemon.terms.become(terms)
+        log("config_reloaded", tools=_tools(terms))
+        await announce("config_reloaded")
+    except GeodeError as error:
+        log_failure("config_not_reloaded", error)
+
+
+@contextmanager
+def _the_only_daemon() -> Iterator[None]:
+    path = open_state().folder / "daemon.lock"
+    with open(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600), "wb") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"A daemon is already running for {path.parent}. Stop it, or give this one "
+                "another GEODE_SANDBOX_HOME."
+            ) from None
+        try:
+            socket_path().unlink(missing_ok=True)
+            yield
+        finally:
+            socket_path().unlink(missing_ok=True)
+
+
+def _signals() -> asyncio.Queue[int]:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    return signals
+
+
+@asynccontextmanager
+async def _runner(daemon: Daemon, guard: Middleware | None) -> AsyncIterator[web.AppRunner]:
+    runner = web.AppRunner(
+        application(daemon, guard),
+        access_log=None,
+        handler_cancellation=True,
+        auto_decompress=False,
+        keepalive_timeout=75,
+        shutdown_timeout=_LAST_REPLIES_SECONDS,
+    )
+    await runner.setup()
+    try:
+        yield runner
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, where: Listener) -> str:
+    site = web.TCPSite(runner, where.host, where.port, ssl_context=where.tls)
+    try:
+        await site.start()
+    except OSError as error:
+        raise UsageError(
+            f"daemon.http, or --http: cannot listen on {where.host}:{where.port}: "
+            f"{error.strerror}. Choose another address."
+        ) from error
+    return site.name
+
+
+async def _listen_on_socket(runner: web.AppRunner) -> None:
+    # Its folder is the owner's alone, so nobody can connect before the mode is set.
+    with socket_address() as address:
+        await web.UnixSite(runner, address).start()
+    socket_path().chmod(0o600)
+
+
+def _tools(terms: Terms) -> dict[str, list[str]]:
+    return {"allow": terms.policy.tools.allow, "ask": terms.policy.tools.ask}

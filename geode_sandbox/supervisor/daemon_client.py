@@ -1,0 +1,134 @@
+"""A client of the daemon's Unix socket. It is quick to import, which aiohttp is not."""
+
+import asyncio
+import json
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import h11
+
+from geode_sandbox.config.folders import state_folder
+from geode_sandbox.core.errors import GeodeError
+
+MAX_BODY = 2**20
+
+_MAX_ADDRESS = 100
+
+
+class DaemonAbsent(GeodeError):
+    """No daemon listens on the socket, so nothing was sent."""
+
+    exit_code = 4
+
+
+class DaemonLost(GeodeError):
+    """The daemon went away in the middle of a request."""
+
+    exit_code = 4
+
+
+class DaemonRefused(GeodeError):
+    """The daemon replied with an error. `status` is HTTP's, and `kind` is ours."""
+
+    def __init__(self, status: int, reply: dict[str, Any]) -> None:
+        super().__init__(reply["error"])
+        self.status, self.kind, self.exit_code = status, reply["kind"], reply["exit_code"]
+
+
+def socket_path() -> Path:
+    return state_folder() / "daemon.sock"
+
+
+@contextmanager
+def socket_address() -> Iterator[str]:
+    """An address has room for only about 100 bytes, so a deep folder is named by a descriptor."""
+    path = socket_path()
+    if len(os.fsencode(path)) <= _MAX_ADDRESS:
+        yield str(path)
+        return
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{folder}/{path.name}"
+    finally:
+        os.close(folder)
+
+
+async def ask_daemon(method: str, path: str, body: Any = None) -> Any:
+    """The reply's JSON, or None where it has none."""
+    async with _exchange(method, path, body) as pieces:
+        return await _json(pieces)
+
+
+async def pending_approvals() -> list[dict[str, Any]]:
+    """Each has `id`, `session`, `tool`, `arguments`, `reason` and `asked_at`."""
+    return list((await ask_daemon("GET", "/v1/approvals"))["approvals"])
+
+
+async def answer_approval(approval: str, answer: str) -> None:
+    """`answer` is once, always or no. One that comes too late raises `DaemonRefused`."""
+    from urllib.parse import quote
+
+    await ask_daemon("POST", f"/v1/approvals/{quote(approval, safe='')}", {"answer": answer})
+
+
+@asynccontextmanager
+async def listen_to_daemon(
+    method: str, path: str, body: Any = None
+) -> AsyncIterator[AsyncIterator[tuple[str, Any]]]:
+    """The kind and the data of each server-sent event."""
+    async with _exchange(method, path, body) as pieces:
+        yield _events(pieces)
+
+
+async def _events(pieces: AsyncIterator[bytes]) -> AsyncIterator[tuple[str, Any]]:
+    unfinished, kind = bytearray(), ""
+    async for piece in pieces:
+        unfinished += piece
+        if b"\n" not in piece:
+            continue
+        *lines, unfinished = unfinished.split(b"\n")
+        for line in lines:
+            if line.startswith(b"event: "):
+                kind = line.removeprefix(b"event: ").decode()
+            elif line.startswith(b"data: "):
+                yield kind, json.loads(line.removeprefix(b"data: "))
+
+
+async def _json(pieces: AsyncIterator[bytes]) -> Any:
+    return json.loads(b"".join([piece async for piece in pieces]) or b"null")
+
+
+@asynccontextmanager
+async def _exchange(method: str, path: str, body: Any) -> AsyncIterator[AsyncIterator[bytes]]:
+    try:
+        with socket_address() as address:
+            reader, writer = await asyncio.open_unix_connection(address)
+    except OSError as error:
+        raise DaemonAbsent("No daemon is running. Start one with `geode-sandbox serve`.") from error
+    connection = h11.Connection(h11.CLIENT)
+
+    async def receive() -> Any:
+        try:
+            while (event := connection.next_event()) is h11.NEED_DATA:
+                connection.receive_data(await reader.read(2**16))
+        except (OSError, h11.RemoteProtocolError) as error:
+            raise DaemonLost("The daemon went away. Its log says why.") from error
+        return event
+
+    async def pieces() -> AsyncIterator[bytes]:
+        while isinstance(event := await receive(), h11.Data):
+            yield event.data
+
+    try:
+        data = b"" if body is None else json.dumps(body).encode()
+        headers = [("Host", "localhost"), ("Content-Length", str(len(data)))]
+        writer.write(connection.send(h11.Request(method=method, target=path, headers=headers)))
+        writer.write(connection.send(h11.Data(data)))
+        if (status := (await receive()).status_code) >= 400:
+            raise DaemonRefused(status, await _json(pieces()))
+        yield pieces()
+    finally:
+        writer.close()
