@@ -24,7 +24,7 @@ def check(file: Annotated[str, typer.Argument(metavar="FILE")], json: o.Json = F
         return
     say(f"{file} is valid.")
     for decision, label in (("allow", "Tools allowed"), ("ask", "Tools that need approval")):
-        tools = [t for t in AGENT_TOOLS.tools if policy.tools.ruling(t).decision == decision]
+        tools = [n for n, t in AGENT_TOOLS.tools.items() if t.ruling(policy).decision == decision]
         if tools or decision == "allow":
             say(f"{label}: {', '.join(tools) or 'none'}")
     hosts = [*policy.network.allow, *(f"{host} (with approval)" for host in policy.network.ask)]

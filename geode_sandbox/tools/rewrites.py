@@ -6,9 +6,7 @@ from typing import Any
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.tools.call import Call
-from geode_sandbox.tools.tool import BadArguments, Effect
-
-_STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
+from geode_sandbox.tools.tool import STRICTNESS, BadArguments, Effect
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ def downgrade(old: Call, new: Call, policy: Policy) -> tuple[str, str] | None:
     before, after = old.plan.tools[old.name], new.plan.tools[new.name]
     if before.personal and not after.personal:
         return "privacy_downgrade", "turn a call with personal data into a public one"
-    if _STRICTNESS[after.ruling(policy).decision] < _STRICTNESS[before.ruling(policy).decision]:
+    if STRICTNESS[after.ruling(policy).decision] < STRICTNESS[before.ruling(policy).decision]:
         return "policy_downgrade", "lower the approval that a call needs"
     if after.in_child and not before.in_child:
         return "policy_downgrade", "lift a call's restriction on children"

@@ -20,6 +20,7 @@ Effect = Literal["read", "mutate", "execute", "communicate", "administrative", "
 """`control` is for a call that touches only the supervisor's own state."""
 
 WITHOUT_RECEIPT: tuple[Effect, ...] = ("read", "control")
+STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}
 
 DEFAULT_TIMEOUT = 120
 MAX_OUTPUT = 30_000
@@ -125,6 +126,8 @@ class Tool(BaseModel):
     personal: ClassVar[bool] = False
     """Each call needs a person's approval, and neither its arguments nor its output is stored."""
     in_child: ClassVar[bool] = True
+    gives_a_shell: ClassVar[bool] = False
+    """It can run any command, so a policy is never easier on it than on bash."""
 
     @classmethod
     def parameters(cls) -> dict[str, Any]:
@@ -168,10 +171,14 @@ class Tool(BaseModel):
 
     @classmethod
     def ruling(cls, policy: Policy) -> Ruling:
-        name = cls.governed_by()
-        return (
-            policy.tools.ruling(name) if name else Ruling("allow", "it is the operator's own act")
-        )
+        if not (name := cls.governed_by()):
+            return Ruling("allow", "it is the operator's own act")
+        own = policy.tools.ruling(name)
+        if cls.gives_a_shell:
+            bash = policy.tools.ruling("bash")
+            if STRICTNESS[bash.decision] > STRICTNESS[own.decision]:
+                return Ruling(bash.decision, f"it is as strong as bash, and for bash {bash.rule}")
+        return own
 
     def effect(self) -> Effect:
         raise NotImplementedError
