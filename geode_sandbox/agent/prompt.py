@@ -37,6 +37,8 @@ class Briefing:
     model: str
     time_budget: float | None
     directives: str | None
+    workdir: str | None = None
+    """Where an image runs as it is, with no workspace."""
     as_child: str = ""
 
     def system(self) -> str:
@@ -72,9 +74,15 @@ class Briefing:
     def _sandbox(self) -> str:
         holds = "holds a copy of the user's project" if self.has_repo else "starts empty"
         user = "You are root." if self.is_root else "You are not root, and cannot use sudo."
-        return (
+        place = (
             f"The workspace is {WORKSPACE}, and {holds}. The user gets the changes to its files, "
-            f"whether or not you commit them, except for ignored files. {user} {self.network} "
+            "whether or not you commit them, except for ignored files."
+        )
+        if self.workdir:
+            place = f"You start in {self.workdir}. The whole container is yours to work in."
+            user = "You are root." if self.is_root else "You are not root."
+        return (
+            f"{place} {user} {self.network} "
             "Each result lists the paths that the call changed. An error, a time-out or an "
             "interruption undoes nothing."
         )

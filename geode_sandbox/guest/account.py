@@ -4,7 +4,7 @@ import os
 import stat
 from typing import NamedTuple
 
-from .places import PROGRAMS, WORKSPACE, parent
+from .places import PROGRAMS, WORKSPACE, Start, parent
 
 _SANDBOX_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -32,6 +32,9 @@ class Account(NamedTuple):
         return bool(status.st_mode & writers) and not stat.S_ISLNK(status.st_mode)
 
     def environment(self, given: dict[str, str]) -> dict[str, str]:
+        if not Start.is_our_own:
+            # With our programs on PATH, a test that git is installed could not fail.
+            return {"HOME": self.home, "PATH": _DEFAULT_PATH, **given}
         path = f"{given.get('PATH', _DEFAULT_PATH)}:{self.home}/.local/bin:{PROGRAMS}"
         identity = {"HOME": self.home, "USER": self.name, "LOGNAME": self.name}
         return {**identity, **given, "PATH": path}
@@ -49,7 +52,8 @@ def without_preload(environment: dict[str, str]) -> tuple[dict[str, str], str]:
 
 def find(user: str) -> Account:
     """`sandbox`, or a user as an image names one: a name or an id, perhaps with `:group`."""
-    name, _, group = (str(_SANDBOX_ID) if user == "sandbox" else user).partition(":")
+    is_ours = user == "sandbox" and Start.is_our_own
+    name, _, group = (str(_SANDBOX_ID) if is_ours else user).partition(":")
     users, groups = _table("/etc/passwd", 6), _table("/etc/group", 4)
     name = "0" if name in ("", "root") else name
     row = next((row for row in users if name in (row[0], row[2])), None)
@@ -58,15 +62,18 @@ def find(user: str) -> Account:
             raise ValueError(f"the image has no user named {name!r}")
         label, home = ("root", "/root") if name == "0" else ("sandbox", "/home/sandbox")
         row = [label, "x", name, name, "", home]
+        if name != "0" and not Start.is_our_own:
+            row = [name, "x", name, "0", "", "/"]  # As the engine would have it.
     uid, gid = int(row[2]), int(row[3])
     if group:
         gid = int(next((each[2] for each in groups if each[0] == group), group))
     memberships = [int(each[2]) for each in groups if row[0] in each[3].split(",")]
-    if user == "sandbox":
+    if is_ours:
         # The image's user of this id may be in groups, such as root's, that ours must not have.
         gid, memberships = _SANDBOX_ID, []
     home = row[5]
-    if not home.startswith("/") or (uid and os.path.exists(home) and os.stat(home).st_uid != uid):
+    is_anothers = uid and os.path.exists(home) and os.stat(home).st_uid != uid
+    if not home.startswith("/") or (is_anothers and Start.is_our_own):
         home = "/home/sandbox"
     return Account(row[0], uid, gid, [gid, *memberships], os.path.realpath(home))
 
@@ -75,7 +82,9 @@ def settle_in(account: Account, own_workspace: bool) -> list[str]:
     """Add what the image lacks for this user. Returns the paths made or changed."""
     name, uid, gid, _, home = account
     made = _make_folder("/etc", 0o755, 0, 0) + _make_folder("/tmp", 0o1777, 0, 0)
-    made += _make_folder(WORKSPACE, 0o755, uid, gid)
+    made += _make_folder(Start.folder, 0o755, uid, gid)
+    if not Start.is_our_own:
+        return made
     made += _make_folder(home, 0o755, uid, gid)
     if all(row[2] != str(uid) for row in _table("/etc/passwd", 6)):
         made += _append("/etc/passwd", f"{name}:x:{uid}:{gid}::{home}:{PROGRAMS}/bash\n")

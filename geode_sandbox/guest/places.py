@@ -12,6 +12,14 @@ UNRECORDED = frozenset({"/proc", "/sys", "/dev", TOOLBOX, SCRATCH})
 ENGINE_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 
 
+class Start:
+    """Where commands and relative paths start. It is set once, before any process is."""
+
+    folder = WORKSPACE
+    is_our_own = True
+    """False for an image's own working folder, where /workspace is a path like any other."""
+
+
 def within(path: str, folder: str) -> bool:
     return folder in (path, "/") or path.startswith(folder + "/")
 
@@ -25,4 +33,5 @@ def near(path: str) -> str:
 
     Where the root is on FUSE, each path that starts there costs a round trip to its daemon.
     """
-    return f".{path[len(WORKSPACE) :]}" if within(path, WORKSPACE) else path
+    is_near = Start.is_our_own and within(path, WORKSPACE)
+    return f".{path[len(WORKSPACE) :]}" if is_near else path

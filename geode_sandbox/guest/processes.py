@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from . import linux, loop
-from .account import Account
+from .account import Account, find
 from .link import Interrupted
 from .scan import proc
 
@@ -49,8 +49,9 @@ class Child:
 
 
 class Processes:
-    def __init__(self, account: Account, environment: dict[str, str]) -> None:
-        self.account, self.environment = account, environment
+    def __init__(self, account: Account, variables: dict[str, str]) -> None:
+        self.account, self.variables = account, variables
+        self.environment = account.environment(variables)
         self.last_tag = 1_000_000
         self._children: dict[int, Child] = {}
         self._residents = {1}
@@ -70,8 +71,15 @@ class Processes:
             return next((score for score in scores if score not in taken), 1)
         return self.last_tag
 
+    def account_of(self, user: str | None) -> Account:
+        return find(user) if user else self.account
+
     def start(
-        self, body: Callable[[], object], descriptors: dict[int, int], tag: int | None = None
+        self,
+        body: Callable[[], object],
+        descriptors: dict[int, int],
+        tag: int | None = None,
+        account: Account | None = None,
     ) -> Child:
         """Run `body` in a new process with the workload's rights and only these descriptors.
 
@@ -79,7 +87,7 @@ class Processes:
         """
         pid = os.fork()
         if pid == 0:
-            self._become_workload(body, descriptors, tag)
+            self._become(account or self.account, body, descriptors, tag)
         if tag is None:
             self._residents.add(pid)
         self._children[pid] = Child(pid)
@@ -188,8 +196,12 @@ class Processes:
                         code = os.waitstatus_to_exitcode(ended[1])
                         child.code = code if code >= 0 else 128 - code
 
-    def _become_workload(
-        self, body: Callable[[], object], descriptors: dict[int, int], tag: int | None
+    def _become(
+        self,
+        account: Account,
+        body: Callable[[], object],
+        descriptors: dict[int, int],
+        tag: int | None,
     ) -> NoReturn:
         try:
             _keep_only(descriptors)
@@ -203,9 +215,9 @@ class Processes:
                 set_score(os.getpid(), tag)
             elif tag is not None:
                 resource.setrlimit(_RLIMIT_LOCKS, (tag, resource.RLIM_INFINITY))
-            os.setgroups(self.account.groups)
-            os.setgid(self.account.gid)
-            os.setuid(self.account.uid)
+            os.setgroups(account.groups)
+            os.setgid(account.gid)
+            os.setuid(account.uid)
             body()
         finally:
             os._exit(126)

@@ -4,6 +4,7 @@ import fcntl
 import math
 import os
 import termios
+import time
 from contextlib import suppress
 from functools import partial
 
@@ -12,21 +13,40 @@ from .account import without_preload
 from .files.job import Refusal, check_outside_git
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes, Sink
-from .places import PROGRAMS, WORKSPACE
+from .places import PROGRAMS, Start
 from .processes import LimitWatch, Processes
+
+_GLANCE_SECONDS = 0.05
+# What an entrypoint starts in the background just before it settles is not yet listening.
+_SETTLING_SECONDS = 0.5
+
+
+class _Vigil:
+    """How long to stay with a program that is meant to run on."""
+
+    def __init__(self, leave: wire.Fields, processes: Processes, tag: int) -> None:
+        self._until: float = time.monotonic() + leave["after"]
+        self._sign = leave["at"]
+        self._processes, self._tag = processes, tag
+
+    def is_over(self) -> bool:
+        if any(each["command"] == self._sign for each in self._processes.describe(self._tag)):
+            self._until = min(self._until, time.monotonic() + _SETTLING_SECONDS)
+        return time.monotonic() >= self._until
 
 
 async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
     """With a `limit`, the output is cut and comes in the reply. With none, all of it streams."""
     request = stream.request
-    capture = Capture(request.get("limit", 0))
+    capture, account = Capture(request.get("limit", 0)), processes.account_of(request.get("as"))
+    environment = account.environment(processes.variables)
     theirs, sinks, feed = _connect(stream, capture)
     try:
         for descriptor in set(theirs.values()):
             # Opening /dev/stdout opens the pipe again, which only its owner may do.
             with suppress(PermissionError):  # gVisor's pipes keep their owner.
-                os.fchown(descriptor, processes.account.uid, processes.account.gid)
-        child = processes.start(partial(_execute, request, processes.environment), theirs, tag)
+                os.fchown(descriptor, account.uid, account.gid)
+        child = processes.start(partial(_execute, request, environment), theirs, tag, account)
     except OSError:
         for descriptor in (*sinks, *feed):
             os.close(descriptor)
@@ -41,11 +61,13 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
     limit = LimitWatch(processes)
     if request.get("terminal"):
         limit.next_look = math.inf  # The person at it can press Ctrl-C.
+    vigil = _Vigil(request["leave"], processes, tag) if "leave" in request else None
     try:
-        while child.code is None:
+        while child.code is None and not (vigil and vigil.is_over()):
             limit.check()
+            deadline = time.monotonic() + _GLANCE_SECONDS if vigil else limit.next_look
             ready = await stream.wait(
-                lambda: child.code is not None, read=list(pipes.open), deadline=limit.next_look
+                lambda: child.code is not None, read=list(pipes.open), deadline=deadline
             )
             await pipes.pump(ready)
         outcome["exit_code"] = child.code
@@ -118,11 +140,12 @@ def _execute(request: wire.Fields, environment: dict[str, str]) -> None:
             argv[2] = exports + argv[2]
         elif request.get("terminal"):
             environment["PROMPT_COMMAND"] = f"{exports}unset PROMPT_COMMAND"
+    folder = os.path.join(Start.folder, request["cwd"]) if request.get("cwd") else Start.folder
     try:
-        if not os.access(WORKSPACE, os.X_OK):
-            os.write(2, f"{WORKSPACE} cannot be entered. Mend its mode with bash.\n".encode())
+        if not os.access(folder, os.X_OK):
+            os.write(2, os.fsencode(f"{folder} cannot be entered. Mend its mode with bash.\n"))
             os._exit(126)
-        os.chdir(WORKSPACE)
+        os.chdir(folder)
         if "searches" in request:
             _check_searchable(request, os.path.realpath(request["searches"]))
         os.execvpe(argv[0], argv, {**environment, **request.get("env", {})})

@@ -18,7 +18,7 @@ from . import loop, wire
 from .account import without_preload
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes
-from .places import PROGRAMS, SCRATCH, WORKSPACE
+from .places import PROGRAMS, SCRATCH, Start
 from .processes import ON_GVISOR, LimitWatch, Processes, set_score
 
 _COMMAND = f"{SCRATCH}/bash"
@@ -75,7 +75,7 @@ class _Bash:
 
         def become_bash() -> None:
             with suppress(OSError):  # If the workspace's mode is broken, only a shell can mend it.
-                os.chdir(WORKSPACE)
+                os.chdir(Start.folder)
             os.execve(f"{PROGRAMS}/bash", ["bash", "--norc"], environment)
 
         lines, self.lines = os.pipe()

@@ -7,6 +7,7 @@ import os
 import time
 
 from . import loop, wire
+from .account import Account
 from .files.serving import Worker
 from .link import Interrupted, Stream, widen
 from .processes import Processes
@@ -15,12 +16,13 @@ _MAX_WORKERS = 4
 
 
 class _Connection:
-    def __init__(self, processes: Processes) -> None:
+    def __init__(self, processes: Processes, account: Account | None = None) -> None:
         requests, self.requests = os.pipe()
         self.replies, replies = os.pipe()
         null = os.open(os.devnull, os.O_WRONLY)
         try:
-            self.child = processes.start(Worker().serve, {0: requests, 1: replies, 2: null})
+            descriptors = {0: requests, 1: replies, 2: null}
+            self.child = processes.start(Worker().serve, descriptors, account=account)
         except OSError:
             self.close()
             raise
@@ -66,7 +68,9 @@ class Workers:
         self._busy = 0
 
     async def run(self, stream: Stream, request: wire.Fields) -> wire.Fields:
-        worker = await self._take(stream)
+        account = self._processes.account_of(request.get("as"))
+        is_usual = account == self._processes.account
+        worker = await self._take(stream) if is_usual else _Connection(self._processes, account)
         self._busy += 1
         try:
             reply = await worker.relay(stream, request)
@@ -79,7 +83,7 @@ class Workers:
             raise OSError("the file worker was killed, perhaps for memory. Try again") from error
         finally:
             self._busy -= 1
-        if self._idle:
+        if self._idle or not is_usual:
             worker.close()
         else:
             self._idle.append(worker)

@@ -10,7 +10,7 @@ from .disk import DiskWatch
 from .files.serving import OPERATIONS
 from .gateway import Gateway
 from .link import Interrupted, Stream
-from .places import ENGINE_FILES, WORKSPACE, parent, within
+from .places import ENGINE_FILES, WORKSPACE, Start, parent, within
 from .processes import Processes
 from .reads import Reads
 from .shell import Shell
@@ -40,14 +40,16 @@ def survey(user: str) -> Reply:
 class Workload:
     def __init__(self, request: wire.Fields) -> None:
         self.epoch = request["epoch"] or time.time_ns() - 20_000_000
+        if workdir := request.get("workdir"):
+            Start.folder, Start.is_our_own = os.path.normpath(workdir), False
         self.account = account.find(request["user"])
         self._made = account.settle_in(self.account, request["own_workspace"])
-        os.chdir(WORKSPACE)
+        os.chdir(WORKSPACE if Start.is_our_own else "/")
         scope = {*request["scope"], WORKSPACE, "/tmp", self.account.home}
         self._scope = [
             path for path in scope if not any(top != path and within(path, top) for top in scope)
         ]
-        self._processes = Processes(self.account, self.account.environment(request["env"]))
+        self._processes = Processes(self.account, request["env"])
         # Every process inherits it. A hard limit, so that the workload cannot raise it again.
         resource.setrlimit(resource.RLIMIT_FSIZE, (request["disk"], request["disk"]))
         self._disk = DiskWatch(request["disk"], self._scope, self.epoch, self._processes)

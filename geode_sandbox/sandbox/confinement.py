@@ -4,11 +4,12 @@ import resource
 from typing import Any
 
 from docker.errors import APIError
-from docker.types import Ulimit
+from docker.types import Mount, Ulimit
 
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.launch import Fittings
 
 OPEN_NETWORK = "geode-sandbox-open"
 
@@ -72,6 +73,34 @@ def ulimits(engine: Engine) -> list[Ulimit]:
         chosen.append(Ulimit(name="nofile", soft=files, hard=files))
         chosen.append(Ulimit(name="nproc", soft=_LEAST_PID_MAX, hard=_LEAST_PID_MAX))
     return chosen
+
+
+def fitted(fittings: Fittings, labels: dict[str, str], config: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a host configuration, with these added. `join_networks` must follow."""
+    more: dict[str, list[Any]] = {
+        "mounts": [
+            Mount(**each.model_dump(), labels=labels if each.type == "volume" else None)
+            for each in fittings.mounts
+        ],
+        "cap_add": fittings.cap_add,
+        # With raw sockets it could send to the host over a bridge that has no address.
+        "cap_drop": [*fittings.cap_drop, *["NET_RAW"] * bool(fittings.networks)],
+        "security_opt": fittings.security_opt,
+    }
+    merged = {**config, **{key: [*(config.get(key) or ()), *more[key]] for key in more}}
+    merged["extra_hosts"] = {**config.get("extra_hosts", {}), **fittings.extra_hosts}
+    if fittings.networks:
+        if config["network_mode"] == "none":
+            merged["dns"] = ["127.0.0.1"]  # Or the engine would look up outside names for it.
+        merged["network_mode"] = next(iter(fittings.networks))
+    return {**merged, "shm_size": fittings.shm_size, "privileged": fittings.privileged}
+
+
+def join_networks(engine: Engine, container: str, fittings: Fittings) -> None:
+    for place, (network, aliases) in enumerate(fittings.networks.items()):
+        if place == 0:  # It was made on this one, but with no names there.
+            engine.api.disconnect_container_from_network(container, network)
+        engine.api.connect_container_to_network(container, network, aliases=aliases)
 
 
 def has_quota(facts: dict[str, Any]) -> bool:

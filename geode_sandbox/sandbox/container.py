@@ -12,8 +12,9 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE, parent
-from geode_sandbox.sandbox.confinement import limits, open_network, ulimits
+from geode_sandbox.sandbox.confinement import fitted, join_networks, limits, open_network, ulimits
 from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.launch import Fittings
 from geode_sandbox.sandbox.toolbox import GUEST_COMMAND, fill_toolbox, toolbox_mount, toolbox_name
 
 SESSION_LABEL = "geode-sandbox.session"
@@ -33,6 +34,7 @@ class Blueprint(NamedTuple):
     empty_volumes: Sequence[str] = ()
     """Those that must not start with the image's files, as a copy's must not."""
     on_volume: bool = True
+    fittings: Fittings = Fittings()
 
 
 def labels_for(session: str, owner: str) -> dict[str, str]:
@@ -138,11 +140,12 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
     )
     # A volume is quicker than the overlay, and no hard link can cross its edge.
     volumes = [Mount(path, None, labels=labels, no_copy=path in empty) for path in paths]
-    host_config = engine.api.create_host_config(
+    fittings, hostname = blueprint.fittings, blueprint.fittings.hostname or "sandbox"
+    config = dict(
         mounts=[toolbox_mount(), *volumes],
         tmpfs={SCRATCH: "size=96m,mode=755"},
         network_mode=open_network(engine) if blueprint.policy.network.mode == "open" else "none",
-        extra_hosts={"sandbox": "127.0.0.1"},
+        extra_hosts={hostname: "127.0.0.1"},
         cap_drop=["ALL"] if unprivileged else None,
         cap_add=_GUEST_CAPABILITIES if unprivileged else None,
         security_opt=None if policy.sudo and not unprivileged else ["no-new-privileges"],
@@ -150,7 +153,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         ulimits=ulimits(engine),
         init=False,
         # The engine would otherwise write the whole channel to its log.
-        log_config={"type": "none"},  # type: ignore[arg-type]
+        log_config={"type": "none"},
     )
     loader_variables = (v for v in blueprint.image_variables if v.startswith(_LOADER_VARIABLES))
     created = engine.api.create_container(
@@ -160,7 +163,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         command=[],
         user="0:0",
         working_dir="/",
-        hostname="sandbox",
+        hostname=hostname,
         environment=dict.fromkeys(loader_variables, ""),
         labels={**labels, SETUP_LABEL: ""},
         # An image's health check would run as root, outside any call.
@@ -168,6 +171,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         stdin_open=True,
         detach=True,
         use_config_proxy=False,
-        host_config=host_config,
+        host_config=engine.api.create_host_config(**fitted(fittings, labels, config)),
     )
+    join_networks(engine, created["Id"], fittings)
     return str(created["Id"])

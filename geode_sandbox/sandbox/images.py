@@ -1,7 +1,8 @@
 """Finds the image for a container: ours are built at first use, and others are pulled."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from docker.errors import APIError, NotFound
 
@@ -27,6 +28,8 @@ class Image:
     """Empty if the image sets none, as is `workdir`."""
     workdir: str
     labels: dict[str, str]
+    entrypoint: tuple[str, ...] = ()
+    healthcheck: dict[str, Any] = field(default_factory=dict)
 
 
 def find_image(engine: Engine, name: str, report: Report) -> Image:
@@ -67,6 +70,8 @@ def inspect_image(engine: Engine, reference: str, name: str) -> Image | None:
         user=config.get("User") or "",
         workdir=config.get("WorkingDir") or "",
         labels=config.get("Labels") or {},
+        entrypoint=tuple(filter(None, config.get("Entrypoint") or ())),
+        healthcheck=config.get("Healthcheck") or {},
     )
 
 

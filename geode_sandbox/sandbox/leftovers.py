@@ -12,7 +12,9 @@ from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.recipe import BASE, IMAGE_LABEL, TOOLBOX
 from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
 
-_IN_USE_OR_GONE = (404, 409)
+BUILT_LABEL = "geode-sandbox.built"
+
+_IN_USE_OR_GONE = (403, 404, 409)
 
 
 def housed_sessions(engine: Engine, owner: str) -> set[str]:
@@ -25,6 +27,11 @@ def remove_containers(engine: Engine, owner: str, session: str, but: str = "") -
     containers = [each for each in found if each["Id"] != but]
     for each in containers:
         Container(engine, each["Id"]).remove()
+    if not but:
+        for network in engine.api.networks(filters=_labelled(owner, session)):
+            _try(engine.api.remove_network, network["Id"])
+        for volume in engine.api.volumes(_labelled(owner, session))["Volumes"] or ():
+            _try(engine.api.remove_volume, volume["Name"])
     return len(containers)
 
 
@@ -44,7 +51,7 @@ def remove_images(engine: Engine, images: Collection[str]) -> int:
 
 
 def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
-    """Those that other versions built. A recent one may belong to one that is still in use."""
+    """Tasks' images, and those that other versions built. A recent one may still be in use."""
     current = {BASE.tag, TOOLBOX.tag}
     names = {tag.partition(":")[0] for tag in current}
     old = [
@@ -53,6 +60,13 @@ def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> i
         if image["Id"] not in needed and image["Created"] < time.time() - days * 86400
         for tag in image["RepoTags"] or ()
         if tag.partition(":")[0] in names and tag not in current
+    ]
+    old += [
+        tag
+        for image in engine.api.images(filters={"label": BUILT_LABEL})
+        if image["Id"] not in needed and _last_used(engine, image) < time.time() - days * 86400
+        for tag in image["RepoTags"] or ()
+        if tag.startswith("geode-sandbox/task:")
     ]
     return remove_images(engine, old)
 

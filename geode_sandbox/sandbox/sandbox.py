@@ -37,7 +37,9 @@ class Sandbox:
         environment: dict[str, str],
         report: Report,
         gateway: Gateway | None = None,
+        workdir: str | None = None,
     ) -> None:
+        """With a `workdir`, the image is left as it is, and any user's changes are seen."""
         self.container = container
         self.boot = ""
         """Names this run of the guest."""
@@ -46,7 +48,7 @@ class Sandbox:
         self.epoch = 0
         """When the guest first started in this container, by the container's clock."""
         self._policy, self._user, self._environment = policy, user, environment
-        self._report, self._gateway = report, gateway
+        self._report, self._gateway, self._workdir = report, gateway, workdir
         self._channel: Channel | None = None
         self._retired = False
         # By the wall clock, which alone runs on while the host sleeps.
@@ -139,7 +141,8 @@ class Sandbox:
             await self.launch()
 
     async def survey(self) -> Outcome:
-        request = {"do": "survey", "user": self._user, "lease_seconds": self._policy.lease_seconds}
+        user = "root" if self._workdir else self._user
+        request = {"do": "survey", "user": user, "lease_seconds": self._policy.lease_seconds}
         return self._succeeded(await self.ask(request))
 
     async def begin(
@@ -149,6 +152,7 @@ class Sandbox:
         request = {
             "do": "begin",
             "user": self._user,
+            "workdir": self._workdir,
             "env": self._environment,
             "lease_seconds": self._policy.lease_seconds,
             "watches": self._policy.watches,

@@ -10,8 +10,9 @@ from geode_sandbox.supervisor.options import Options
 def briefing_for(record: SessionRecord, policy: Policy, options: Options) -> Briefing:
     return Briefing(
         has_repo=bool(record.repo or record.url),
-        is_root=record.user in ("root", "0"),
-        network=networking.describe(policy),
+        is_root=(options.launch or record).user in ("root", "0"),
+        network=networking.describe(policy, options.launch),
+        workdir=options.launch.workdir if options.launch else None,
         check=options.check,
         model=options.model or "",
         time_budget=options.turn_seconds,

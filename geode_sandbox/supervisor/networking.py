@@ -15,6 +15,7 @@ from geode_sandbox.sandbox.egress.credentials import Credentials, Secret
 from geode_sandbox.sandbox.egress.permits import Permits
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.gateway import Gateway
+from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.supervisor.session_secrets import redactor_for
 from geode_sandbox.tools.approvals import Approvals, Question
@@ -62,9 +63,10 @@ async def find_packages(
     return dict(sorted(found.items()))
 
 
-def describe(policy: Policy) -> str:
+def describe(policy: Policy, launch: Launch | None = None) -> str:
     """For the system prompt."""
-    network = policy.network
+    allow = [*policy.network.allow, *(launch.hosts if launch else ())]
+    network = policy.network.model_copy(update={"allow": allow})
     if network.mode == "open":
         return "The network is open."
     if not network.allow and not network.ask:
@@ -100,12 +102,28 @@ class Network:
         self._answers: dict[Target, asyncio.Future[bool]] = {}
         self._other_packages: asyncio.Future[dict[str, PackageAccess]] | None = None
         self._refused: set[Target] = set()
+        self._launch: Launch | None = None
+        self._public: list[HostRule] = []
+        self._carrying: set[asyncio.Task[Any]] = set()
+
+    def serve(self, launch: Launch) -> None:
+        self._launch = launch
+        self.allow_public(launch.hosts)
+
+    def allow_public(self, hosts: Iterable[str]) -> None:
+        """Allow these beside the policy's, and no earlier ones. Narrowing ends all connections."""
+        rules = list(map(parse_rule, hosts))
+        if not set(self._public) <= set(rules):
+            for task in self._carrying:
+                task.cancel()
+        self._public[:] = rules
 
     def environment(self) -> dict[str, str]:
         """They go through the channel, so no image and no `docker inspect` has them."""
         if self._policy.mode == "open":
             return {}
-        variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": _LOCAL}
+        local = ",".join([_LOCAL, *(self._launch.neighbours if self._launch else ())])
+        variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": local}
         variables |= {name.upper(): value for name, value in variables.items()}
         if self._can_reach_any:
             variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{SCRATCH}/{_BUNDLE}")
@@ -132,6 +150,9 @@ class Network:
     async def _carry(self, channel: Channel, number: int) -> None:
         from geode_sandbox.sandbox.egress.tunnel import carry  # Most sessions never connect.
 
+        if task := asyncio.current_task():
+            self._carrying.add(task)
+            task.add_done_callback(self._carrying.discard)
         await carry(channel, number, self._proxy)
 
     @cached_property
@@ -148,9 +169,12 @@ class Network:
         askable = map(parse_rule, self._policy.ask)
         upstream = {target: url for each in packages for target, url in each.upstream.items()}
         unverified = [target for each in packages for target in each.unverified]
+        permits = Permits(allowed, askable, self._ask, self._suggest)
+        permits.public = self._public
+        certificates = self._certificates if self._can_reach_any or self._launch else ""
         return Proxy(
-            Permits(allowed, askable, self._ask, self._suggest),
-            Dialer(self._certificates if self._can_reach_any else "", upstream, unverified),
+            permits,
+            Dialer(certificates, upstream, unverified),
             self._credentials,
             self._authority,
             redactor_for(self._secrets, packages),

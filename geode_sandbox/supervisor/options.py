@@ -12,6 +12,7 @@ from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.models.base import Effort
 from geode_sandbox.models.catalog import DEFAULT_MODEL
+from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.supervisor.modes import MODES, Mode
 from geode_sandbox.tools.approvals import WAIT_SECONDS
 from geode_sandbox.tools.tool import FilledWord, Text, Word
@@ -58,6 +59,7 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_turns: int | None = Field(None, ge=1)
     backend: Literal["docker"] = "docker"
+    launch: Launch | None = None
     is_setup: bool = False
     """It runs `setup` for another session, with whatever package hosts the host has."""
     keep: bool = False

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import Entry, Item
 from geode_sandbox.core.progress import Report
 from geode_sandbox.core.tasks import in_thread, to_the_end
@@ -15,6 +16,7 @@ from geode_sandbox.sandbox.channel import GuestFault
 from geode_sandbox.sandbox.container import Blueprint, Container
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.index import Index, to_entry
+from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.store.blobs import Kept
@@ -46,12 +48,23 @@ class Provisioner:
         self.sandbox: Sandbox | None = None
         """Set as soon as there is a container, so that the session can always clean it up."""
         self._records, self._policy, self._engine, self._report = records, policy, engine, report
-
         self._network = network
+        launch = records.record.options.get("launch")
+        self._launch = Launch.model_validate(launch) if launch else None
+        if self._launch:
+            network.serve(self._launch)
 
     async def make(self, image: str, furnishing: Furnishing) -> tuple[Sandbox, Tracker]:
         """A new container. The session's record turns to it only once its base is stored."""
         self._report("Starting the container")
+        if self._launch:
+            if furnishing.items or self._policy.container.user == "sandbox":
+                raise UsageError(
+                    "An image that runs as it is takes no repo, and needs a policy whose "
+                    'container.user is "image", such as `benchmark`.'
+                )
+            # There is no folder of the user's to apply changes to, so no content is kept.
+            furnishing = Furnishing(IgnoreRules({"": "*"}), set(), None, furnishing.like, False)
         sandbox = await to_the_end(self._create(image, furnishing))
         if furnishing.like:
             await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
@@ -113,6 +126,8 @@ class Provisioner:
         blueprint = Blueprint(
             record.id, owner, image, record.environment, self._policy, volumes, furnishing.on_volume
         )
+        if self._launch:
+            blueprint = blueprint._replace(fittings=self._launch.fittings)
         return self._sandbox_for(await self._engine.run(Container.create, self._engine, blueprint))
 
     def _sandbox_for(self, container: Container) -> Sandbox:
@@ -121,10 +136,11 @@ class Provisioner:
         self.sandbox = Sandbox(
             container,
             self._policy.container,
-            record.user,
+            self._launch.user if self._launch else record.user,
             environment,
             self._report,
             self._network.gateway(),
+            self._launch.workdir if self._launch else None,
         )
         return self.sandbox
 
@@ -143,7 +159,7 @@ class Provisioner:
         return survey
 
     def _survey_key(self, image: str) -> str:
-        return f"{image} {self._records.record.user}"
+        return f"{image} {'root' if self._launch else self._records.record.user}"
 
 
 @functools.lru_cache(8)

@@ -77,6 +77,7 @@ class HostParts:
         toolset = Toolset(workshop, watchers.tools)
         agent = Agent(records, options, loader, toolset, executor, watchers)
         workshop.give(agent, Loop)
+        workshop.give(self.network)
         journal.note("session_opened", container=records.record.container)
         return Wiring(
             records, policy, options, watchers, redactor, toolset, recorder, executor, agent

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from .. import linux, wire
-from ..places import WORKSPACE
+from ..places import Start
 from . import editing, globbing, reading, trees, writing
 from .job import Job, Refusal, check_outside_git
 
@@ -25,6 +25,7 @@ OPERATIONS: dict[str, Callable[[Job], wire.Fields]] = {
     "get_bytes": trees.get_bytes,
     "get": trees.get,
     "put": trees.put,
+    "arrange": trees.arrange,
 }
 
 
@@ -46,7 +47,7 @@ class Worker:
     def _perform(self, request: wire.Fields, body: Iterator[bytes]) -> wire.Fields:
         path = request["path"]
         try:
-            path = os.path.realpath(os.path.join(WORKSPACE, path))
+            path = os.path.realpath(os.path.join(Start.folder, path))
             if request.get("locked") not in (None, path):
                 return {"status": "moved", "path": path}
             check_outside_git(request, path)

@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 
 from .. import pack, scan, wire
-from ..places import near
+from ..places import near, parent
 from .job import Job, Refusal, open_regular
 from .writing import make_parents, outdate_bytecode
 
@@ -54,6 +54,30 @@ def put(job: Job) -> wire.Fields:
         placer.finish()
         os.umask(umask)
     return {"failures": dict(list(placer.failures.items())[:_MAX_FAILURES])}
+
+
+def arrange(job: Job) -> wire.Fields:
+    for path in job.request["remove"]:
+        if os.path.isdir(path) and not os.path.islink(path):
+            for inner, status in reversed(list(scan.walk(os.path.realpath(path)))):
+                (os.rmdir if status and stat.S_ISDIR(status.st_mode) else os.unlink)(inner)
+            with suppress(OSError):  # It may be a mount, and is empty in any case.
+                os.rmdir(path)
+        elif os.path.lexists(path):
+            os.unlink(path)
+    for path in job.request["folders"]:
+        _make_way(path)
+        os.makedirs(path, exist_ok=True)
+        os.chmod(path, os.stat(path).st_mode | 0o777)
+    return {}
+
+
+def _make_way(folder: str) -> None:
+    """Remove any file or broken link that stands where this folder or one above it is to be."""
+    while not os.path.lexists(folder):
+        folder = parent(folder)
+    if not os.path.isdir(folder):
+        os.unlink(folder)
 
 
 class _Placer:

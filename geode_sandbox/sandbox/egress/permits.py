@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
-from geode_sandbox.config.hosts import HostRule, Target
+from geode_sandbox.config.hosts import SUPERVISOR, HostRule, Target
 
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 # Python can take these for public, but some clouds keep a machine's own control endpoint there.
@@ -31,6 +31,8 @@ class Permits:
     ) -> None:
         """Each allowed rule comes with the entry that it came from, such as `pip`."""
         self._allowed = sorted(allowed, key=lambda each: not each[0].is_exact)
+        self.public: list[HostRule] = []
+        """Rules that are not the operator's, so that even an exact one is as a wildcard is."""
         self._askable, self._ask, self._suggest = list(askable), ask, suggest
 
     async def permit(self, target: Target) -> Permit:
@@ -38,6 +40,9 @@ class Permits:
         for rule, entry in self._allowed:
             if rule.matches(target):
                 return Permit(entry, rule.is_exact)
+        for rule in self.public:
+            if rule.matches(target) and target.host != SUPERVISOR:
+                return Permit(str(rule), is_exact=False)
         askable = [rule for rule in self._askable if rule.matches(target)]
         if askable and await self._ask(target):
             return Permit("a person approved it", any(rule.is_exact for rule in askable))

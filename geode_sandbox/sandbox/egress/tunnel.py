@@ -61,5 +61,11 @@ async def carry(channel: Channel, number: int, proxy: Proxy) -> None:
         await tunnel.aclose()
 
     tunnel = _Tunnel(channel, number)
-    # A client can die while both ways are blocked, and then neither would ever notice.
-    await alongside(tunnel.exchange.ended.wait(), alongside(tunnel.exchange.outcome(), serve()))
+    exchange = tunnel.exchange
+    try:
+        # A client can die while both ways are blocked, and then neither would ever notice.
+        await alongside(exchange.ended.wait(), alongside(exchange.outcome(), serve()))
+    except asyncio.CancelledError:
+        exchange.cancel()
+        await tunnel.aclose()
+        raise

@@ -43,8 +43,8 @@ def public_url(url: str) -> str:
 
 
 @contextmanager
-def cloned(url: str, scratch: Path, report: Report) -> Iterator[Path]:
-    """Blocks. The work tree, at the remote's default branch, lasts as long as the block."""
+def cloned(url: str, scratch: Path, report: Report, ref: str | None = None) -> Iterator[Path]:
+    """Blocks. The work tree, at `ref` or the default branch, lasts as long as the block."""
     name, scheme = public_url(url), _SCHEME.match(url)
     if not is_url(url) or not url.isprintable() or (scheme and scheme[1] not in _SCHEMES):
         raise UsageError(
@@ -56,7 +56,7 @@ def cloned(url: str, scratch: Path, report: Report) -> Iterator[Path]:
         report(f"Cloning {name}")
         try:
             _fetch(url, work_tree / ".git", _Fetching(name, report))
-            _check_out(work_tree, name)
+            _check_out(work_tree, name, ref)
         except (pygit2.GitError, OSError, ValueError, KeyError) as error:
             # Not chained: the library's words may hold the URL as it was given.
             raise _failure(name, _without_login(str(error), url)) from None
@@ -133,8 +133,11 @@ class _Writing(pygit2.CheckoutCallbacks):
         stop_if_abandoned()
 
 
-def _check_out(work_tree: Path, name: str) -> None:
+def _check_out(work_tree: Path, name: str, ref: str | None) -> None:
     repo = pygit2.Repository(work_tree)
+    if ref:
+        found = repo.revparse_single(f"origin/{ref}" if f"origin/{ref}" in repo.branches else ref)
+        repo.set_head(found.peel(pygit2.Commit).id)
     if repo.head_is_unborn:
         if any(repo.branches.remote):
             raise _failure(name, "its default branch does not exist")

@@ -1,0 +1,115 @@
+"""A session that runs an image as it is, with what a harness needs around the agent's turn."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.core.errors import CallFailed
+from geode_sandbox.core.files import Entry, Item
+from geode_sandbox.core.messages import Usage
+from geode_sandbox.core.results import CallResult, RunResult
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.channel import Sink
+from geode_sandbox.sandbox.packing import land_pack
+from geode_sandbox.sandbox.workspace.landing import Landing
+from geode_sandbox.supervisor.networking import Network
+from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.session import Session
+from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.plan import Plan
+from geode_sandbox.tools.staging import Arrange, Entrypoint, Fetch, Place, Script
+from geode_sandbox.tools.task_graph import TaskGraph
+
+_STAGING = Plan([Script, Entrypoint, Arrange, Place, Fetch])
+
+
+class LaunchedSession(Session):
+    """Open it with `launch=Launch(...)`. Each act here passes the gates and gets a receipt.
+
+    Where `user` is left out, it is the launch's.
+    """
+
+    @property
+    def records(self) -> Records:
+        return self._wiring.records
+
+    def entry(self, path: str) -> Entry | None:
+        """What the receipts say is at this very path. No link is followed."""
+        return self._wiring.recorder.closer.tracker.index.get(path)
+
+    def allow_hosts(self, hosts: Iterable[str]) -> None:
+        """From now on these take the place of the launch's `hosts`."""
+        agent, hosts = self._wiring.agent, list(hosts)
+        self._wiring.recorder.workshop.part(Network).allow_public(hosts)
+        if launch := agent.options.launch:
+            told = launch.model_copy(update={"hosts": hosts})
+            agent.options = agent.options.model_copy(update={"launch": told})
+
+    async def run_afresh(self, task: str, time_budget: float | None) -> RunResult:
+        """`run`, by a model that is shown nothing of its earlier turns or of the harness's acts."""
+        agent = self._wiring.agent
+        conversation, state = agent.conversation, agent.conversation.state
+        agent.options = agent.options.model_copy(update={"time_budget": time_budget})
+        conversation.move_window("", len(conversation.messages), None)
+        state.plan_hash, state.tasks, state.receipts_told = "", TaskGraph(), self.records.log.count
+        return await self.run(task)
+
+    @property
+    def system_prompt(self) -> str:
+        return self._wiring.agent.conversation.state.system
+
+    @property
+    def spending(self) -> tuple[float | None, Usage]:
+        """So far, even in the middle of a turn."""
+        state = self._wiring.agent.conversation.state
+        return state.cost_usd, state.usage
+
+    async def script(
+        self,
+        command: str,
+        *,
+        user: str | None = None,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        timeout: float | None = None,
+        stdout: Sink | None = None,
+        stderr: Sink | None = None,
+    ) -> CallResult:
+        """Run it in a fresh bash. With no `stdout`, the result has its output, cut if long."""
+        where = {"user": user, "cwd": cwd, "env": dict(env or {})}
+        streams = {"stdout": stdout, "stderr": stderr}
+        return await self._stage("script", command=command, timeout=timeout, **where, **streams)
+
+    async def start_program(
+        self, argv: Sequence[str], user: str | None, patience: float, settled: str = ""
+    ) -> CallResult:
+        """Leave it running. The result has an exit code only if it ended within `patience`."""
+        watch = {"patience": patience, "settled": settled}
+        return await self._stage("entrypoint", argv=list(argv), user=user, **watch)
+
+    async def arrange(self, remove: Sequence[str] = (), folders: Sequence[str] = ()) -> None:
+        """As root: remove these paths, then make these folders, which anyone may write to."""
+        await self._must("arrange", remove=list(remove), folders=list(folders), user="root")
+
+    async def place(self, items: Iterable[Item], path: str, user: str | None = "root") -> None:
+        """Merge a tree, such as `list_tree` gives, into `path`."""
+        await self._must("upload", items=items, path=path, user=user)
+
+    async def fetch(self, path: str, destination: Path) -> list[str]:
+        """`download`, as root."""
+        with Landing(destination) as landing, ExitStack() as files:
+            feed = land_pack(landing, files)
+            await self._must(
+                "download", path=path, user="root", sink=lambda d: in_thread(partial(feed, d))
+            )
+        return landing.skipped
+
+    async def _stage(self, tool: str, **arguments: Any) -> CallResult:
+        return await self._wiring.executor.run(Call(tool, arguments, _STAGING))
+
+    async def _must(self, tool: str, **arguments: Any) -> None:
+        result = await self._stage(tool, **arguments)
+        if result.status != "ok":
+            raise CallFailed(f"{tool} failed: {' '.join([result.output, *result.notes]).strip()}")
