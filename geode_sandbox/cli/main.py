@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from geode_sandbox.cli import audit, changes, policies, recovery, running, secrets, sessions, trust
+from geode_sandbox.cli.bench import app as bench
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
@@ -57,6 +58,7 @@ app.command()(review)
 app.command()(recovery.shell)
 app.command("rm")(sessions.remove)
 app.command("gc")(sessions.collect)
+app.add_typer(bench, name="bench")
 app.add_typer(audit.app, name="audit")
 app.add_typer(policies.app, name="policy")
 app.add_typer(secrets.app, name="secret")

@@ -1,0 +1,2 @@
+FROM geode-sandbox/base
+WORKDIR /app

@@ -1,0 +1,3 @@
+FROM geode-sandbox/base
+COPY shop.py /
+CMD ["python3", "/shop.py"]

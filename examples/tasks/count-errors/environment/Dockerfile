@@ -1,0 +1,3 @@
+FROM geode-sandbox/base
+WORKDIR /app
+COPY access.log .

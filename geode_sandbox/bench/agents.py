@@ -1,0 +1,70 @@
+"""The agent's phase: a model's turn, the task's own solution, or nothing."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from geode_sandbox.bench.environment import AGENT_LOGS, Environment, sound
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.tasks import Stage, Task
+from geode_sandbox.bench.trajectory import trajectory_of
+from geode_sandbox.bench.writing import write_file
+from geode_sandbox.core.results import RunResult
+
+TIMED_OUT = "time_budget_expired"
+
+# The agent's own doing, so the trial is scored. These are Harbor's names for such endings.
+_SCORED_ERRORS = {
+    TIMED_OUT: "AgentTimeoutError",
+    "context_exhausted": "ContextWindowExceededError",
+    "model_refusal": "AgentSafetyRefusalError",
+}
+_USAGE_EXIT = 2
+
+
+class Ending(NamedTuple):
+    name: str
+    detail: str | None = None
+
+    @property
+    def error(self) -> str | None:
+        return _SCORED_ERRORS.get(self.name)
+
+
+async def run_oracle(place: Environment, task: Task, stage: Stage) -> Ending:
+    session = place.session
+    items = task.folder.items(stage.solution, "solve.sh", shared=not place.is_root(task.user))
+    await session.place(items, "/solution")
+    env = {"DEBIAN_FRONTEND": "noninteractive", **task.solution_env}
+    command = f"/solution/solve.sh >{AGENT_LOGS}/oracle.txt 2>&1"
+    result = sound(await session.script(command, env=env, timeout=stage.timeout))
+    if result.status == "timeout":
+        return Ending(TIMED_OUT, f"The solution took over {stage.timeout:g} s.")
+    code = result.exit_code
+    return Ending("completed", f"The solution exited with code {code}." if code else None)
+
+
+async def run_model(place: Environment, stage: Stage) -> Ending:
+    return _ending(await place.session.run_afresh(stage.instruction, stage.timeout))
+
+
+def write_trajectory(place: Environment, folder: Path, start: int, since: float) -> None:
+    """Of the conversation from message `start`, which was sent at `since`."""
+    atif = trajectory_of(place.session, start, since)
+    write_file(folder / "trajectory.json", json.dumps(atif, indent=2))
+
+
+def _ending(result: RunResult) -> Ending:
+    detail = result.error or result.status
+    match result.status:
+        case "cost_budget_exceeded":
+            raise Invalid("provider", "BudgetExceededError", detail)
+        case "billing_error":
+            raise Invalid("provider", "ApiUsageLimitError", detail)
+        case "model_action_required" if result.exit_code == _USAGE_EXIT:
+            raise Invalid("provider", "AgentAuthenticationError", detail)
+        case "model_action_required":
+            raise Invalid("provider", "ApiError", detail)
+        case "internal_error" | "checkpoint_failed" | "input_blocked":
+            raise Invalid("sandbox", "RuntimeRequestError", detail)
+    return Ending(result.status, result.error)

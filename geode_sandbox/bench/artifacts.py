@@ -1,0 +1,90 @@
+"""What a task keeps from its containers, and gives to a separate verifier."""
+
+import json
+import os
+import posixpath
+import shutil
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from geode_sandbox.bench.environment import ARTIFACTS, Environment, sound
+from geode_sandbox.bench.task_file import MAIN, Artifact, Hook
+from geode_sandbox.bench.tasks import Stage
+from geode_sandbox.bench.writing import write_file
+from geode_sandbox.core.errors import ApplyRefused, CallFailed, EngineError, UsageError
+from geode_sandbox.sandbox.packing import list_tree
+from geode_sandbox.supervisor.launched import LaunchedSession
+
+Collected = dict[str, Path]
+"""By the path that each has in a container."""
+
+
+async def collect(place: Environment, stage: Stage, folder: Path, notes: list[str]) -> Collected:
+    """An artifact that is missing is the agent's loss, and no error."""
+    for hook in sorted(stage.hooks, key=lambda each: each.service != MAIN):
+        if (code := await _run_hook(place, hook)) != 0:
+            ending = "timed out" if code is None else f"exited with code {code}"
+            notes.append(f"The collect command {ending}: {hook.command}")
+    wanted = list(stage.artifacts)
+    if not any(each.service == MAIN and each.source.rstrip("/") == ARTIFACTS for each in wanted):
+        wanted.insert(0, Artifact(source=ARTIFACTS))
+    collected: Collected = {}
+    manifest = []
+    for artifact in wanted:
+        source = posixpath.normpath(posixpath.join(place.workdir, artifact.source))
+        name = posixpath.normpath(artifact.destination or artifact.source).lstrip("/")
+        target = folder / name
+        # One inside another could be reached through a link that the container made.
+        overlaps = any(
+            target.is_relative_to(p) or p.is_relative_to(target) for p in collected.values()
+        )
+        status = "skipped" if overlaps else await _fetch(place, artifact, source, target)
+        if status == "ok":
+            collected[source] = target
+        entry = {"source": artifact.source, "destination": f"artifacts/{name}", "status": status}
+        kind = "directory" if target.is_dir() else "file"
+        manifest.append({**entry, "type": kind, "service": artifact.service})
+    write_file(folder / "manifest.json", json.dumps(manifest, indent=2))
+    return collected
+
+
+async def restore(session: LaunchedSession, collected: Collected) -> None:
+    for path, copy in collected.items():
+        if copy.is_dir():
+            await session.arrange(remove=[path], folders=[path])
+        else:
+            await session.arrange(folders=[posixpath.dirname(path)])
+        await session.place(list_tree(copy), path)
+
+
+async def _run_hook(place: Environment, hook: Hook) -> int | None:
+    if hook.service == MAIN:
+        ran = await place.session.script(hook.command, user=hook.user, timeout=hook.timeout_sec)
+        return sound(ran).exit_code
+    sidecars, argv = place.sidecars, ["sh", "-c", hook.command]
+    if (code := await place.engine.run(sidecars.exit_code, hook.service)) is not None:
+        return code or 1
+    return await place.engine.run(sidecars.run, hook.service, argv, hook.user, hook.timeout_sec)
+
+
+async def _fetch(place: Environment, artifact: Artifact, source: str, target: Path) -> str:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        if artifact.service == MAIN:
+            await place.session.fetch(source, target)
+        else:
+            await place.engine.run(place.sidecars.copy_out, artifact.service, source, target)
+    except (CallFailed, ApplyRefused, UsageError, EngineError):
+        return "failed"
+    _leave_out(target, artifact.exclude)
+    return "ok"
+
+
+def _leave_out(top: Path, patterns: list[str]) -> None:
+    """As tar's --exclude does: a pattern may match from the start of any name in the path."""
+    for folder, folders, files in os.walk(top) if patterns else ():
+        for name in (*folders, *files):
+            path = Path(folder, name)
+            inner = f"/./{path.relative_to(top)}"
+            if any(fnmatchcase(inner, f"*/{pattern.rstrip('/')}") for pattern in patterns):
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()

@@ -1,0 +1,49 @@
+"""`bench check`: a task is sound if its solution scores 1 and doing nothing scores 0."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from geode_sandbox.bench.job_folder import JOB_FILE, TaskEntry, Trial
+from geode_sandbox.bench.jobs import StrPath, run_job
+from geode_sandbox.bench.runner import Watcher
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.core.errors import UsageError
+
+_EXPECTED = {"oracle": ("Its solution", 1), "nop": ("Doing nothing", 0)}
+
+
+class Verdict(NamedTuple):
+    task: str
+    oracle: float | None
+    nop: float | None
+    problems: list[str]
+
+
+async def check_tasks(
+    tasks: Sequence[StrPath | TaskEntry], out: Path, settings: Settings, watcher: Watcher | None
+) -> list[Verdict]:
+    """It leaves two jobs in `out`, named `oracle` and `nop`."""
+    if any((out / agent / JOB_FILE).exists() for agent in _EXPECTED):
+        raise UsageError(f"{out} already holds a check. Choose another --out.")
+    rewards: dict[str, dict[str, float | None]] = {}
+    problems: dict[str, dict[str, None]] = {}
+    for agent, (who, expected) in _EXPECTED.items():
+        result = await run_job(
+            tasks, out / agent, settings.model_copy(update={"agent": agent}), watcher
+        )
+        for trial in result.trials:
+            own, found = rewards.setdefault(trial.task, {}), problems.setdefault(trial.task, {})
+            if trial.reward != expected:
+                found[_problem(trial, who)] = None
+            if own.get(agent, expected) == expected:  # Of several attempts, one that is wrong.
+                own[agent] = trial.reward
+    return [
+        Verdict(task, r["oracle"], r["nop"], list(problems[task])) for task, r in rewards.items()
+    ]
+
+
+def _problem(trial: Trial, who: str) -> str:
+    if trial.reward is None:
+        return f"Invalid ({trial.cause}): {trial.detail}"
+    return f"{who} scored {trial.reward:g}."

@@ -1,0 +1,131 @@
+"""Tasks from git and from Harbor's registry, kept in the state folder. Every function blocks."""
+
+import hashlib
+import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pygit2
+import requests
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from geode_sandbox.bench.job_folder import TaskEntry
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.workspace.clone import cloned, public_url
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor.clones import room_for_clones
+
+REGISTRY = "https://raw.githubusercontent.com/laude-institute/harbor/main/registry.json"
+
+_MAX_REGISTRY = 256 * 2**20
+_SECONDS = 60
+
+
+class _Task(BaseModel):
+    name: str
+    path: str
+    git_url: str | None = None
+    git_commit_id: str | None = None
+
+
+class _Dataset(BaseModel):
+    name: str
+    version: str
+    tasks: list[_Task]
+
+
+def public_name(url: str) -> str:
+    return re.split("[/:]", public_url(url).rstrip("/"))[-1].removesuffix(".git") or "repo"
+
+
+def checked_out(url: str, ref: str | None, report: Report) -> Path:
+    """The folder of a commit never changes, so a job can go on with it after the branch moves."""
+    state = open_state()
+    shelf = state.subfolder("tasks") / hashlib.sha256(public_url(url).encode()).hexdigest()[:16]
+    if ref and re.fullmatch("[0-9a-f]{40}", ref) and (shelf / ref / public_name(url)).is_dir():
+        return shelf / ref / public_name(url)
+    with room_for_clones(state) as scratch, cloned(url, scratch, report, ref) as work_tree:
+        repo = pygit2.Repository(work_tree)
+        if repo.head_is_unborn:
+            raise UsageError(f"{public_url(url)} has no commit. Check the URL.")
+        kept = shelf / str(repo.head.target) / public_name(url)
+        shutil.rmtree(work_tree / ".git")
+        _drop_outward_links(work_tree)
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError):  # This commit is there already.
+            work_tree.rename(kept)
+    return kept
+
+
+def dataset(name: str, registry: str | None, report: Report) -> list[TaskEntry]:
+    """`name` is NAME@VERSION. With no version it is `head` if there is one, else the highest."""
+    wanted, _, version = name.partition("@")
+    if "/" in wanted and not registry:
+        raise UsageError(
+            f"{wanted} is a package on Harbor's hub, which we cannot read. Give its git URL, or "
+            f"fetch it with `harbor download {name} -o FOLDER` and give that folder."
+        )
+    registry = registry or REGISTRY
+    report(f"Reading {public_url(registry)}")
+    versions = {each.version: each for each in _read(registry) if each.name == wanted}
+    chosen = versions.get(version or max(versions, key=_newness, default=""))
+    if chosen is None:
+        known = f" It has the versions {', '.join(versions)}." if versions else " Check the name."
+        raise UsageError(f"The registry has no dataset {name}.{known}")
+    tops: dict[tuple[str | None, str | None], Path] = {}
+    entries = []
+    for task in chosen.tasks:
+        if (origin := (task.git_url, task.git_commit_id)) not in tops:
+            tops[origin] = _top(task, registry, report)
+        path = tops[origin] / task.path
+        if task.git_url and not path.resolve().is_relative_to(tops[origin].resolve()):
+            raise UsageError(f"The registry's path for {task.name} leads out of its repo.")
+        entries.append(TaskEntry(name=task.name, path=str(path), source=wanted))
+    return entries
+
+
+def _top(task: _Task, registry: str, report: Report) -> Path:
+    if "://" in registry and (not task.git_url or task.git_url.startswith("file:")):
+        raise UsageError(f"The registry names a folder of this machine for {task.name}.")
+    return checked_out(task.git_url, task.git_commit_id, report) if task.git_url else Path.cwd()
+
+
+def _drop_outward_links(top: Path) -> None:
+    """A link could make a folder of this machine pass for one of the repo's tasks."""
+    for path in top.rglob("*"):
+        if path.is_symlink() and path.is_dir() and not path.resolve().is_relative_to(top):
+            path.unlink()
+
+
+def _newness(version: str) -> tuple[Any, ...]:
+    return version == "head", [int(part) for part in re.findall(r"\d+", version)], version
+
+
+def _read(registry: str) -> list[_Dataset]:
+    shown = public_url(registry)
+    try:
+        data = _download(registry) if "://" in registry else Path(registry).read_bytes()
+        return TypeAdapter(list[_Dataset]).validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except OSError as error:
+        why = error.strerror or type(error).__name__
+        raise UsageError(
+            f"The registry {shown} cannot be read: {why}. Give another with --registry, or give "
+            "the dataset's git URL or folder."
+        ) from error
+    except ValidationError as error:
+        raise UsageError(f"{shown} is not a registry: {error.errors()[0]['msg']}.") from error
+
+
+def _download(url: str) -> bytes:
+    data = bytearray()
+    with requests.get(url, timeout=_SECONDS, stream=True) as response:
+        if not response.ok:
+            raise OSError(0, f"HTTP {response.status_code}")
+        for piece in response.iter_content(2**20):
+            data += piece
+            if len(data) > _MAX_REGISTRY:
+                raise OSError(0, "it is over 256 MiB")
+    return bytes(data)

@@ -1,0 +1,231 @@
+"""Brings a layout's containers up, with a session in the agent's, and always takes them down."""
+
+import asyncio
+import itertools
+import posixpath
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+from geode_sandbox.bench.compose_file import Health
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.layout import Layout, Member, health_of
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.bench.task_file import MAIN, Healthcheck
+from geode_sandbox.bench.tasks import checked_hosts
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.results import CallResult
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.core.text import cut
+from geode_sandbox.sandbox.builds import Obtained
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.images import Image
+from geode_sandbox.sandbox.launch import Fittings, Launch
+from geode_sandbox.sandbox.packing import list_tree
+from geode_sandbox.sandbox.sidecars import Sidecar, Sidecars
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor.launched import LaunchedSession
+
+AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS = "/logs/agent", "/logs/verifier", "/logs/artifacts"
+
+_IDLE = "sleep infinity"
+_KEEP_ALIVE = ["sh", "-c", _IDLE]
+_IDLERS = (_IDLE, "tail -f /dev/null")
+_ENTRYPOINT_SECONDS = 5
+_NANOSECONDS = {"Interval": "interval", "Timeout": "timeout", "StartPeriod": "start_period"}
+
+
+@dataclass
+class Environment:
+    engine: Engine
+    layout: Layout
+    images: dict[str, Obtained]
+    settings: Settings
+    id: str
+    """The session's."""
+    user: str | None = None
+    phases: Sequence[list[str]] = ()
+    """The hosts of each phase that will run in it, the first one first."""
+    session: LaunchedSession = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.sidecars = Sidecars(self.engine, open_state().owner, self.id)
+        self.baseline = checked_hosts(self.layout.config.baseline, self.layout)
+        # An open network cannot be narrowed later, and a task that asks for less gets less.
+        self._wants_all = all(hosts == ["*"] for hosts in (self.baseline, *self.phases))
+        self.is_open = self.settings.policy.network.mode == "open" and self._wants_all
+        self.main, self.image = self.layout.members[MAIN], self.images[MAIN].image
+        own = posixpath.join("/", self.main.service.working_dir or self.image.workdir)
+        self.workdir = posixpath.normpath(posixpath.join(own, self.layout.config.workdir or ""))
+
+    @asynccontextmanager
+    async def running(self, **options: Any) -> AsyncIterator["Environment"]:
+        """`options` go to `Session.open`."""
+        layout, run = self.layout, self.engine.run
+        async with AsyncExitStack() as stack:
+            if len(layout.members) > 1 or self.main.fittings.mounts:
+                stack.push_async_callback(lambda: to_the_end(run(self.sidecars.remove)))
+            for name, may_be_open in layout.networks.items():
+                await to_the_end(run(self.sidecars.add_network, name, may_be_open and self.is_open))
+            for name, member in layout.members.items():
+                for other, dependency in member.service.depends_on.items():
+                    await self._await(other, dependency.condition)
+                if name == MAIN:
+                    opening = LaunchedSession.open(**self._options(), **options)
+                    self.session = cast(LaunchedSession, await stack.enter_async_context(opening))
+                    await self._furnish()
+                else:
+                    sidecar = self._sidecar(member, self.images[name].image)
+                    await to_the_end(run(self.sidecars.start, name, sidecar, self.is_open))
+            for name in layout.members:
+                await self._await(name, "service_healthy")
+            await self.await_health(layout.config.healthcheck)
+            yield self
+
+    def is_root(self, user: str | None) -> bool:
+        return (user or self.own_user).partition(":")[0] in ("root", "0")
+
+    def describe_network(self, hosts: list[str]) -> str:
+        allowed = [*hosts, *self.settings.policy.network.allow]
+        return "open" if self.is_open else ", ".join(allowed) or "none"
+
+    async def await_health(self, check: Healthcheck | None, user: str | None = None) -> None:
+        async def passes(command: str, seconds: float) -> bool:
+            result = sound(await self.session.script(command, timeout=seconds, user=user))
+            return result.status == "ok"
+
+        await _await_health(check, passes, "The container")
+
+    def _options(self) -> dict[str, Any]:
+        members = self.layout.members.values()
+        aliases = (names for each in members for names in each.fittings.networks.values())
+        launch = Launch(
+            workdir=self.workdir,
+            user=self.user or self.own_user,
+            hosts=next(iter(self.phases), self.baseline),
+            neighbours=sorted({*itertools.chain(*aliases), *self.main.fittings.extra_hosts}),
+            fittings=self._fittings(self.main),
+        )
+        home = {"HOME": self.image.env["HOME"]} if "HOME" in self.image.env else {}
+        box = {"image": self.image.id, "launch": launch, "env": {**home, **self.main.env}}
+        return {"id": self.id, "mode": "bench", "policy": self._policy(), **box}
+
+    @property
+    def own_user(self) -> str:
+        is_root = self.settings.policy.container.user == "root"
+        return self.main.service.user or ("" if is_root else self.image.user) or "root"
+
+    def _policy(self) -> Policy:
+        policy, mode = self.settings.policy, "open" if self.is_open else "allowlist"
+        network = policy.network.model_copy(update={"mode": mode})
+        # The host makes these calls, so the task's own network settings would not hold them.
+        web = [] if self._wants_all else ["web_fetch", "web_search"]
+        tools = policy.tools.model_copy(update={"deny": [*policy.tools.deny, *web]})
+        changes = {"container": self.main.limits, "network": network, "tools": tools}
+        return policy.model_copy(update=changes)
+
+    def _fittings(self, member: Member) -> Fittings:
+        named, fittings = self.sidecars.engine_name, member.fittings
+        mounts = [
+            each.model_copy(update={"source": named(each.source)})
+            if each.type == "volume" and each.source
+            else each
+            for each in fittings.mounts
+        ]
+        networks = {named(name): aliases for name, aliases in fittings.networks.items()}
+        return fittings.model_copy(update={"networks": networks, "mounts": mounts})
+
+    def _sidecar(self, member: Member, image: Image) -> Sidecar:
+        service = member.service
+        start = service.entrypoint, service.command, member.env, service.user, service.working_dir
+        return Sidecar(image.id, *start, member.files, self._fittings(member), member.limits)
+
+    async def _furnish(self) -> None:
+        session, uploads = self.session, self.layout.uploads
+        session.allow_hosts(self.baseline)
+        await session.arrange(folders=[AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS])
+        for target, source in self.main.files.items():
+            await session.place(list_tree(source), target)
+        await self._start_entrypoint()
+        if uploads:
+            await session.place(list_tree(uploads), self.workdir)
+
+    async def _start_entrypoint(self) -> None:
+        service = self.main.service
+        lead = self.image.entrypoint if service.entrypoint is None else service.entrypoint
+        argv = [*lead, *(_KEEP_ALIVE if service.command is None else service.command)]
+        if not argv or " ".join(argv[2:] if argv[1:2] == ["-c"] else argv) in _IDLERS:
+            return  # It would only keep the container up, which the guest does.
+        result = await self.session.start_program(argv, self.own_user, _ENTRYPOINT_SECONDS, _IDLE)
+        if sound(result).exit_code is not None or result.status != "ok":
+            raise _exited("The image's entrypoint", result.exit_code, result.output)
+
+    async def _await(self, name: str, condition: str) -> None:
+        run, sidecars, service = self.engine.run, self.sidecars, self.layout.members[name].service
+
+        async def check_alive() -> int | None:
+            if code := await run(sidecars.exit_code, name):
+                raise _exited(f"The service {name}", code, await run(sidecars.log, name))
+            return code
+
+        async def passes(command: str, seconds: float) -> bool:
+            if await check_alive() == 0:
+                return True  # It had one job, and has done it.
+            argv = command_of(check, command)
+            return await run(sidecars.run, name, argv, None, seconds) == 0
+
+        check = _health(service.healthcheck, self.images[name].image)
+        healthy = health_of(check) if condition == "service_healthy" else None
+        if name == MAIN:
+            return await self.await_health(healthy, self.own_user)
+        while await check_alive() is None and condition == "service_completed_successfully":
+            await asyncio.sleep(0.05)
+        return await _await_health(healthy, passes, f"The service {name}")
+
+
+def command_of(check: Health, command: str) -> list[str]:
+    """An image with no shell can still have a health check, in the form `CMD`."""
+    is_direct = isinstance(check.test, list) and check.test[0] == "CMD"
+    return list(check.test[1:]) if is_direct and check.test else ["sh", "-c", command]
+
+
+def sound(result: CallResult) -> CallResult:
+    """The result of a command that did run, whatever its exit code."""
+    if result.error_type:
+        raise Invalid("sandbox", "RuntimeRequestError", " ".join([result.output, *result.notes]))
+    if result.status == "error" and result.exit_code is None:
+        raise Invalid("sandbox", "RuntimeRequestError", result.output or " ".join(result.notes))
+    return result
+
+
+def _health(stated: Health | None, image: Image) -> Health:
+    """The image's own, with whatever the Compose file states laid over it."""
+    own = image.healthcheck
+    values = {field: own[key] / 1e9 for key, field in _NANOSECONDS.items() if own.get(key)}
+    values |= {"test": own.get("Test"), "retries": own.get("Retries") or None}
+    return Health(**values | (stated.model_dump(exclude_unset=True) if stated else {}))
+
+
+async def _await_health(
+    check: Healthcheck | None, passes: Callable[[str, float], Awaitable[bool]], who: str
+) -> None:
+    """It has as long as its settings give it, but is asked sooner and more often."""
+    if check is None:
+        return
+    deadline = time.monotonic() + check.start_period_sec + check.interval_sec * (check.retries - 1)
+    pause = 0.05
+    for tries in itertools.count(1):
+        is_last = tries >= check.retries and time.monotonic() >= deadline
+        if await passes(check.command, check.timeout_sec):
+            return
+        if is_last:
+            detail = f"{who} did not pass its health check: {check.command}"
+            raise Invalid("sandbox", "HealthcheckError", detail)
+        await asyncio.sleep(pause := min(pause * 1.3, max(check.interval_sec, 0.05)))
+
+
+def _exited(who: str, code: int | None, log: str) -> Invalid:
+    detail = f"{who} exited with code {code}. Its log:\n{cut(log, 2000)}"
+    return Invalid("sandbox", "RuntimeRequestError", detail)

@@ -1,0 +1,49 @@
+"""A job's images. Each is found or built once, however many trials want it."""
+
+import asyncio
+from collections import defaultdict
+
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.layout import Layout
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.builds import Build, BuildFailed, Obtained, obtain
+from geode_sandbox.sandbox.engine import THREADS, Engine
+
+
+class Images:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
+        self.engine, self._settings = engine, settings
+        self._known: dict[Build | str, Obtained] = {}
+        self._turns: dict[Build | str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # A build holds one of the engine's threads, and running trials need the others.
+        self._builders = asyncio.Semaphore(THREADS // 2)
+
+    async def of(self, layout: Layout, report: Report) -> dict[str, Obtained]:
+        """For each service."""
+        seconds = layout.config.build_timeout_sec * self._settings.timeout_multiplier
+        members = layout.members.items()
+        return {name: await self._get(each.source, seconds, report) for name, each in members}
+
+    async def _get(self, source: Build | str, seconds: float, report: Report) -> Obtained:
+        async with self._turns[source]:
+            if source not in self._known:
+                async with self._builders:
+                    self._known[source] = await self._obtain(source, seconds, report)
+        return self._known[source]
+
+    async def _obtain(self, source: Build | str, seconds: float, report: Report) -> Obtained:
+        engine, settings = self.engine, self._settings
+        try:
+            async with asyncio.timeout(seconds):
+                return await engine.run(
+                    obtain, engine, source, settings.image_map, settings.build_network, report
+                )
+        except TimeoutError as error:
+            detail = f"The image was not ready in {seconds:g} s. See --timeout-multiplier."
+            raise Invalid("build", "EnvironmentStartTimeoutError", detail) from error
+        except (GeodeError, OSError) as error:
+            is_prebuilt = isinstance(source, str) and isinstance(error, BuildFailed)
+            offer = "\nIf the task has a Dockerfile, --force-build builds that." * is_prebuilt
+            raise Invalid("build", "SandboxBuildFailedError", f"{error}{offer}") from error

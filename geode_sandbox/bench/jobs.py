@@ -1,0 +1,178 @@
+"""The ways in: start a job, or finish one."""
+
+import fcntl
+import json
+import os
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.bench import harbor_files
+from geode_sandbox.bench.job_folder import (
+    EARLIER_TRIES,
+    JOB_FILE,
+    TRIAL_FILE,
+    Job,
+    TaskEntry,
+    Trial,
+    read_job,
+    read_tries,
+    summarise,
+)
+from geode_sandbox.bench.runner import Runner, Watcher
+from geode_sandbox.bench.settings import OUR_AGENT, Settings
+from geode_sandbox.bench.sources import checksum_of, find_tasks
+from geode_sandbox.bench.writing import write_file
+from geode_sandbox.config.private_files import replace_private
+from geode_sandbox.config.toml_files import validated
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.sandbox.engine import Engine, connect
+from geode_sandbox.sandbox.leftovers import housed_sessions, remove_containers
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor.model_loader import ModelLoader
+from geode_sandbox.supervisor.options import choose_options, default_model
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class JobResult:
+    folder: Path
+    trials: list[Trial]
+    """The last try for each task and attempt."""
+    cost_usd: float
+    """Of every try, where the price is known."""
+    halted: str | None
+    """Why the job stopped early: Harbor's name for the error."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**summarise(self.trials), "job": str(self.folder), "halted": self.halted}
+
+
+async def run_job(
+    tasks: Sequence[StrPath | TaskEntry],
+    out: StrPath,
+    settings: Settings,
+    watcher: Watcher | None = None,
+) -> JobResult:
+    """Run these tasks, or all that are in these folders, and write the results to `out`."""
+    folder = Path(os.path.abspath(out))
+    if any((folder / name).exists() for name in (JOB_FILE, "config.json", "result.json")):
+        raise UsageError(
+            f"{folder} already holds a job. Finish it with `geode-sandbox bench resume {folder}`, "
+            "or choose another --out."
+        )
+    settings, engine = await _checked(settings), await in_thread(connect)
+    entries = await in_thread(lambda: find_tasks(tasks))
+    job = Job(
+        id=str(uuid.uuid4()),
+        started_at=time.time(),
+        agent=settings.agent,
+        model=settings.model,
+        attempts=settings.attempts,
+        tasks=await in_thread(lambda: list(map(_with_checksum, entries))),
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        return await _run(job, folder, settings, engine, [], watcher)
+
+
+async def resume_job(out: StrPath, watcher: Watcher | None = None, **changes: Any) -> JobResult:
+    """`changes` are fields of `Settings`. Variables not among them are read from the host's."""
+    folder = Path(os.path.abspath(out))
+    job = read_job(folder)
+    with _locked(folder):
+        stored = dict(job.settings)
+        names, given = stored.pop("variables", []), changes.pop("variables", {})
+        if missing := [name for name in names if name not in given and name not in os.environ]:
+            raise UsageError(
+                f"The job was given {missing[0]}. Pass it again: -e {missing[0]}=VALUE"
+            )
+        variables = {name: os.environ[name] for name in names if name not in given} | given
+        values = {**stored, **changes, "variables": variables}
+        settings = await _checked(validated(Settings, values, "The options"))
+        tries, engine = [trial for _, trial in read_tries(folder)], await in_thread(connect)
+        await in_thread(lambda: _refuse_changed_tasks(job, tries))
+        await engine.run(_clear_up, engine, job, folder)
+        return await _run(job, folder, settings, engine, tries, watcher)
+
+
+async def _run(
+    job: Job,
+    folder: Path,
+    settings: Settings,
+    engine: Engine,
+    tries: list[Trial],
+    watcher: Watcher | None,
+) -> JobResult:
+    job.settings = {**settings.model_dump(mode="json"), "variables": sorted(settings.variables)}
+    replace_private(folder / JOB_FILE, json.dumps(job.model_dump(), indent=2).encode())
+    write_file(folder / "config.json", json.dumps(harbor_files.job_config(job, folder), indent=2))
+    await engine.run(lambda: engine.facts)
+    runner = Runner(job, folder, settings, engine, tries, watcher)
+    trials, standing = await runner.run(), runner.standing
+    is_whole = len(standing.finished) == standing.total
+    halted = None if is_whole or not standing.halt else standing.halt.error
+    return JobResult(folder, trials, standing.cost_usd, halted)
+
+
+async def _checked(settings: Settings) -> Settings:
+    """What would fail every trial is refused before the first."""
+    if settings.policy.container.user == "sandbox":
+        raise UsageError(
+            'A task runs as its image\'s user. Give a policy with extends = "benchmark".'
+        )
+    if settings.agent != OUR_AGENT:
+        if settings.model:
+            raise UsageError(f"The agent {settings.agent} uses no model. Leave out one of the two.")
+        return settings.model_copy(update={"budget": None})
+    model, base_url = default_model(settings.model, settings.base_url)
+    chosen = {"model": model, "base_url": base_url, "budget": settings.budget, "mode": "bench"}
+    loader = ModelLoader(choose_options(**chosen | settings.options))
+    await loader.check()
+    return settings.model_copy(update={"model": loader.name, "base_url": base_url})
+
+
+def _with_checksum(entry: TaskEntry) -> TaskEntry:
+    return entry.model_copy(update={"checksum": checksum_of(Path(entry.path))})
+
+
+def _refuse_changed_tasks(job: Job, tries: list[Trial]) -> None:
+    scored = {(each.task, each.attempt) for each in tries if each.status == "scored"}
+    for task in job.tasks:
+        is_done = all((task.name, n + 1) in scored for n in range(job.attempts))
+        if not is_done and checksum_of(Path(task.path)) != task.checksum:
+            raise UsageError(
+                f"{task.path} has changed or gone since the job began, so its trials would not be "
+                "comparable. Put it back as it was, or start a new job."
+            )
+
+
+def _clear_up(engine: Engine, job: Job, folder: Path) -> None:
+    """What a killed job leaves: containers, networks, and the folders of unfinished tries."""
+    owner = open_state().owner
+    for session in housed_sessions(engine, owner):
+        if session.startswith(f"{job.id[:8]}-"):
+            remove_containers(engine, owner, session)
+    for path in folder.glob(f"*__{'[0-9a-f]' * 7}"):
+        if not (path / TRIAL_FILE).exists():
+            (folder / EARLIER_TRIES).mkdir(exist_ok=True)
+            path.rename(folder / EARLIER_TRIES / path.name)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise UsageError(f"The job in {folder} is running. Wait for it, or stop it.") from error
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,33 @@
+"""How a job runs its tasks."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from geode_sandbox.config.policy import Policy, load_policy
+
+OUR_AGENT = "geode-sandbox"
+
+
+class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    agent: Literal["geode-sandbox", "oracle", "nop"] = "geode-sandbox"
+    model: str | None = None
+    base_url: str | None = None
+    options: dict[str, Any] = {}
+    """More options for the agent's `Session.open`, such as `max_turns` or `directives`."""
+    policy: Policy = Field(default_factory=lambda: load_policy("benchmark"))
+    """Its limits are the most that a task can have, and its hosts are allowed in every phase."""
+    attempts: int = Field(1, ge=1, le=1000)
+    parallel: int = Field(4, ge=1, le=256)
+    retries: int = Field(1, ge=0, le=100)
+    budget: float | None = Field(None, gt=0)
+    """In US dollars, for the whole job."""
+    timeout_multiplier: float = Field(1, gt=0, le=1000)
+    variables: dict[str, str] = Field({}, exclude=True, repr=False)
+    """The only ones that a task's `${NAME}` can have. No file of the job holds their values."""
+    image_map: dict[str, str] = {}
+    force_build: bool = False
+    build_network: str | None = None
+    allow_mounts: bool = False
+    allow_privileged: bool = False
+    reward_key: str = "reward"

@@ -1,0 +1,102 @@
+"""Reading from a task's folder, which is untrusted: no link in it may lead us to a host file."""
+
+import codecs
+import os
+import re
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from geode_sandbox.bench.failures import Malformed
+from geode_sandbox.core.files import Item
+from geode_sandbox.sandbox.packing import list_tree
+from geode_sandbox.sandbox.workspace.patterns import Patterns
+
+MAX_TEXT = 2**20
+
+_IGNORE_FILE = ".harborignore"
+
+
+def decoded(data: bytes) -> str:
+    """Text as an editor saves it. Raises `UnicodeDecodeError`."""
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig"))
+
+
+def without_canary(instruction: str) -> str:
+    lines = instruction.split("\n")
+    first = next((at for at, line in enumerate(lines) if line.strip()), 0)
+    while first < len(lines) and _is_canary(lines[first].strip()):
+        first += 1
+    while first < len(lines) and not lines[first].strip():
+        first += 1
+    return "\n".join(lines[first:])
+
+
+def _is_canary(line: str) -> bool:
+    is_comment = line.startswith("#") or (line.startswith("<!--") and line.endswith("-->"))
+    return is_comment and "canary" in line.lower()
+
+
+class TaskFolder:
+    def __init__(self, top: Path) -> None:
+        self.top = Path(os.path.realpath(top))
+
+    def holds(self, path: Path) -> bool:
+        return Path(os.path.realpath(path)).is_relative_to(self.top)
+
+    def path(self, *parts: str | Path) -> Path:
+        if not self.holds(path := self.top.joinpath(*parts)):
+            name = os.path.relpath(path, self.top)
+            raise Malformed(f"{name} leads out of the task's folder. Put a copy of it there.")
+        return Path(os.path.realpath(path))
+
+    def text(self, *parts: str | Path) -> str:
+        path = self.path(*parts)
+        name = path.relative_to(self.top)
+        if not path.is_file():
+            raise Malformed(f"It has no {name}. Check the name and its letter case.")
+        if path.stat().st_size > MAX_TEXT:
+            raise Malformed(f"{name} is over 1 MiB. Move the bulk of it to other files.")
+        try:
+            return decoded(path.read_bytes())
+        except UnicodeDecodeError as error:
+            raise Malformed(f"{name} is not UTF-8. Save it again as UTF-8.") from error
+
+    def items(self, folder: Path, entry: str, shared: bool) -> Iterator[Item]:
+        """A folder of tests or a solution, with its script `entry` fit to run.
+
+        With `shared`, any user may write to all of it.
+        """
+        rules: dict[str, Patterns] = {}
+        left_out: set[str] = set()
+        for item in list_tree(folder):
+            above, _, name = item.path.rpartition("/")
+            is_folder = stat.S_ISDIR(item.mode)
+            if above in left_out or name == _IGNORE_FILE or _is_ignored(item, rules):
+                left_out.add(item.path)
+                continue
+            if is_folder and (folder / item.path / _IGNORE_FILE).exists():
+                rules[item.path] = Patterns(self.text(folder, item.path, _IGNORE_FILE).split("\n"))
+            if item.path == entry:
+                item = _runnable(item, self.path(folder, entry))
+            yield item._replace(mode=item.mode | (0o777 if is_folder else 0o666) * shared)
+
+
+def _is_ignored(item: Item, rules: dict[str, Patterns]) -> bool:
+    """The nearest file that says anything of it decides."""
+    folder = item.path
+    while folder:
+        folder = folder.rpartition("/")[0]
+        inner = item.path[len(folder) :].lstrip("/")
+        verdict = rules[folder].verdict(inner, stat.S_ISDIR(item.mode)) if folder in rules else None
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _runnable(item: Item, script: Path) -> Item:
+    content = script.read_bytes().removeprefix(codecs.BOM_UTF8)
+    if content.partition(b"\n")[0].endswith(b"\r"):
+        content = content.replace(b"\r\n", b"\n")
+    return Item(item.path, stat.S_IFREG | 0o755, len(content), item.mtime_ns, content)

@@ -1,0 +1,233 @@
+"""One try: build, start, then for each step the agent and the verifier."""
+
+import asyncio
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.bench import agents, artifacts, verifier
+from geode_sandbox.bench.environment import AGENT_LOGS, VERIFIER_LOGS, Environment, sound
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.images import Images
+from geode_sandbox.bench.integrity import find_flags
+from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Phase, Span, StepResult, Trial
+from geode_sandbox.bench.layout import Layout
+from geode_sandbox.bench.settings import OUR_AGENT, Settings
+from geode_sandbox.bench.tasks import Stage, Task
+from geode_sandbox.core.errors import ApplyRefused, CallFailed, GeodeError
+from geode_sandbox.core.events import Event, Notice
+from geode_sandbox.core.text import printable
+from geode_sandbox.sandbox.packing import list_tree
+
+_MAX_LOG_LINES = 20_000
+_MAX_NOTES = 50
+_OUR_ACTS = ("arrange", "upload")
+
+
+@dataclass
+class Try:
+    """It fills in `record`, and raises `Invalid` where there is no score."""
+
+    task: Task
+    record: Trial
+    folder: Path
+    session: str
+    settings: Settings
+    images: Images
+    on_progress: Callable[[str | None], None]
+    """Is given each new status, and None whenever the cost may have changed."""
+    budget: float | None = None
+    log: list[str] = field(default_factory=list)
+    _places: list[Environment] = field(default_factory=list)
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except Invalid:
+            raise
+        except (GeodeError, OSError) as error:
+            raise Invalid("sandbox", "RuntimeRequestError", str(error)) from error
+        finally:
+            self._keep_receipts()
+
+    async def _run(self) -> None:
+        task, record = self.task, self.record
+        record.notes += dict.fromkeys(note for each in task.layouts for note in each.notes)
+        with self._phase("build", record.times):
+            # All of them now, so that no agent is paid for a trial that cannot be graded.
+            for layout in reversed(task.layouts):
+                images = await self.images.of(layout, self._log_line)
+                record.image_map |= {k: v for i in images.values() for k, v in i.replaced.items()}
+            record.image = images["main"].image.id
+        phases = [stage.hosts for stage in task.stages]
+        phases += [s.verification.hosts for s in task.stages if not s.verification.layout]
+        async with AsyncExitStack() as containers:
+            with self._phase("start", record.times):
+                options = self._agent_options()
+                place = await self._start(containers, task.layout, task.user, phases, options)
+            results: list[StepResult] = []
+            for stage in task.stages:
+                results.append(step := StepResult(name=stage.name or ""))
+                record.steps = results if stage.name else []
+                step.rewards = await self._step(place, containers, stage, step)
+                least = stage.min_rewards.items()
+                if any(step.rewards.get(key, float("-inf")) < value for key, value in least):
+                    break
+        record.rewards = _combined([each.rewards or {} for each in results], task.strategy)
+
+    async def _start(
+        self,
+        containers: AsyncExitStack,
+        layout: Layout,
+        user: str | None,
+        phases: list[list[str]],
+        options: dict[str, Any],
+    ) -> Environment:
+        name = f"{self.session}-v{len(self._places)}" if self._places else self.session
+        images, engine = await self.images.of(layout, self._log_line), self.images.engine
+        place = Environment(engine, layout, images, self.settings, name, user, phases)
+        self._places.append(place)
+        seconds = layout.config.build_timeout_sec * self.settings.timeout_multiplier
+        try:
+            async with asyncio.timeout(seconds):
+                running = place.running(title=self.record.name, on_event=self._observe, **options)
+                return await containers.enter_async_context(running)
+        except TimeoutError as error:
+            detail = f"Its containers were not ready in {seconds:g} s."
+            raise Invalid("sandbox", "EnvironmentStartTimeoutError", detail) from error
+
+    def _agent_options(self) -> dict[str, Any]:
+        settings, skills = self.settings, self.task.layout.config.skills_dir
+        if settings.agent != OUR_AGENT:
+            return {}
+        options = {"model": settings.model, "base_url": settings.base_url, "budget": self.budget}
+        options |= settings.options
+        if skills:
+            hint = f"Each folder in {skills} has a SKILL.md. Read those that bear on the task."
+            options["directives"] = f"{options.get('directives') or ''}\n{hint}".strip()
+        return options
+
+    async def _step(
+        self, place: Environment, containers: AsyncExitStack, stage: Stage, step: StepResult
+    ) -> dict[str, float]:
+        how, record, session = stage.verification, self.record, place.session
+        folder = self.folder / "steps" / stage.name if stage.name else self.folder
+        await self._prepare(place, stage)
+        before = session.records.log.count
+        record.network["agent"] = place.describe_network(stage.hosts)
+        try:
+            with self._phase("agent", record.times, step.times):
+                await self._act(place, stage, step, folder / "agent")
+            session.allow_hosts(place.baseline)
+            collected = await artifacts.collect(place, stage, folder / "artifacts", record.notes)
+            if not how.layout:
+                await verifier.bring_tests(place, self.task.folder, how)
+        finally:
+            self._check_integrity(place, stage, before)
+        if how.layout and stage is self.task.stages[-1]:
+            await containers.aclose()
+        async with AsyncExitStack() as separate:
+            with self._phase("verifier", record.times, step.times):
+                if how.layout:
+                    place = await self._start(separate, how.layout, how.user, [how.hosts], {})
+                    await artifacts.restore(place.session, collected)
+                    await verifier.bring_tests(place, self.task.folder, how)
+                record.network["verifier"] = place.describe_network(how.hosts)
+                return await verifier.run_tests(place, how, folder / "verifier")
+
+    async def _prepare(self, place: Environment, stage: Stage) -> None:
+        session = place.session
+        if stage is not self.task.stages[0]:
+            session.allow_hosts(place.baseline)
+            logs = [AGENT_LOGS, VERIFIER_LOGS]
+            await session.arrange(remove=[verifier.TESTS, *logs], folders=logs)
+        if stage.workdir:
+            await session.place(list_tree(stage.workdir), place.workdir)
+        if stage.workdir and (stage.workdir / "setup.sh").is_file():
+            seconds = place.layout.config.build_timeout_sec * self.settings.timeout_multiplier
+            result = sound(await session.script("bash setup.sh", timeout=seconds))
+            if result.status != "ok":
+                detail = f"The setup.sh of step {stage.name} failed:\n{result.output[-2000:]}"
+                raise Invalid("sandbox", "RuntimeRequestError", detail)
+        await place.await_health(stage.healthcheck)
+
+    async def _act(self, place: Environment, stage: Stage, step: StepResult, folder: Path) -> None:
+        agent, record, began = self.settings.agent, self.record, time.time()
+        start = len(place.session.records.history()) if agent == OUR_AGENT else 0
+        place.session.allow_hosts(stage.hosts)
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            if agent == OUR_AGENT:
+                ending = await agents.run_model(place, stage)
+            elif agent == "oracle":
+                ending = await agents.run_oracle(place, self.task, stage)
+            else:
+                ending = agents.Ending("completed")
+            with suppress(CallFailed, ApplyRefused):  # The agent may have removed its own logs.
+                await place.session.fetch(AGENT_LOGS, folder)
+        finally:
+            if agent == OUR_AGENT:
+                self._note_cost()
+                agents.write_trajectory(place, folder, start, began)
+        step.ending = ending.name
+        if not record.error:
+            record.ending, record.error, record.detail = ending.name, ending.error, ending.detail
+
+    def _check_integrity(self, place: Environment, stage: Stage, before: int) -> None:
+        how, session = stage.verification, place.session
+        receipts = (
+            session.records.log.get(n + 1) for n in range(before, session.records.log.count)
+        )
+        scripts = () if how.layout else verifier.scripts_of(self.task.folder, how)
+        path = {**place.image.env, **place.main.env, **how.env}.get("PATH")
+        theirs = (receipt for receipt in receipts if receipt.tool not in _OUR_ACTS)
+        self.record.flags += find_flags(theirs, scripts, path, session.entry)
+
+    def _keep_receipts(self) -> None:
+        """A separate verifier's follow the agent's, and are numbered from 1 again."""
+        opened = [each.session for each in self._places if hasattr(each, "session")]
+        if not opened:
+            return
+        self.record.session = self.session
+        with (self.folder / RECEIPTS_FILE).open("w") as file:
+            for session in opened:
+                for receipt in session.records.log.closed():
+                    file.write(json.dumps({**receipt.to_json(), "session": session.id}) + "\n")
+
+    @contextmanager
+    def _phase(self, name: Phase, *books: dict[Phase, Span]) -> Iterator[None]:
+        began = time.time()
+        self.on_progress(name)
+        try:
+            yield
+        finally:
+            for times in books:
+                first = times[name].started_at if name in times else began
+                times[name] = Span(started_at=first, ended_at=time.time())
+
+    def _observe(self, event: Event) -> None:
+        if isinstance(event, Notice) and len(self.record.notes) < _MAX_NOTES:
+            self.record.notes.append(event.text)
+        if self.settings.agent == OUR_AGENT and self.record.network:
+            self._note_cost()
+
+    def _note_cost(self) -> None:
+        cost, self.record.usage = self._places[0].session.spending
+        if cost != self.record.cost_usd:
+            self.record.cost_usd = cost
+            self.on_progress(None)
+
+    def _log_line(self, line: str) -> None:
+        if len(self.log) < _MAX_LOG_LINES:
+            self.log.append(printable(line)[:1000])
+
+
+def _combined(steps: list[dict[str, float]], strategy: str) -> dict[str, float]:
+    if strategy == "final":
+        return steps[-1]
+    keys = dict.fromkeys(key for rewards in steps for key in rewards)
+    return {key: sum(rewards.get(key, 0) for rewards in steps) / len(steps) for key in keys}

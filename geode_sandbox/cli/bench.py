@@ -1,0 +1,246 @@
+"""bench run, check and resume."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import print_json
+from geode_sandbox.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from geode_sandbox.bench.job_folder import TaskEntry
+    from geode_sandbox.bench.jobs import JobResult
+    from geode_sandbox.bench.settings import Settings
+    from geode_sandbox.cli.bench_progress import JobProgress
+
+app = typer.Typer(help="Run Harbor and Terminal-Bench tasks.", no_args_is_help=True)
+
+_BUDGET_EXIT, _PROVIDER_EXIT = 3, 4
+
+Places = Annotated[
+    list[str] | None,
+    Argument(metavar="PATH...", help="A task, a folder of tasks, or a git URL with any #REF."),
+]
+Datasets = Annotated[
+    list[str] | None,
+    Option("-d", "--dataset", metavar="NAME@VERSION", help="One from Harbor's registry."),
+]
+Registry = Annotated[str | None, Option(metavar="URL|FILE", help="Another registry.json.")]
+Include = Annotated[list[str] | None, Option(metavar="GLOB", help="Only these tasks. Repeatable.")]
+Exclude = Annotated[list[str] | None, Option(metavar="GLOB", help="Not these tasks. Repeatable.")]
+Out = Annotated[
+    Path | None, Option("-o", "--out", metavar="DIR", help="The job's folder. Default: jobs/TIME.")
+]
+Parallel = Annotated[
+    int | None,
+    Option("-n", "--parallel", metavar="N", help="Trials at once, as memory allows. Default: 4."),
+]
+Attempts = Annotated[
+    int | None, Option("-k", "--attempts", metavar="N", help="Trials for each task. Default: 1.")
+]
+Retries = Annotated[
+    int | None, Option(metavar="N", help="More tries for an invalid trial. Default: 1.")
+]
+Budget = Annotated[float | None, Option(metavar="USD", help="Stop the whole job at this cost.")]
+Multiplier = Annotated[float | None, Option(metavar="X", help="Scale each of a task's time-outs.")]
+PolicyName = Annotated[
+    str, Option(metavar="NAME|FILE", help="The tools, and the most that a task may use.")
+]
+Network = Annotated[
+    str | None, Option(metavar="open", help="No proxy for tasks that ask for the internet.")
+]
+Variables = Annotated[
+    list[str] | None,
+    Option("-e", "--env", metavar="NAME[=VALUE]", help="Let a task's ${NAME} have this value."),
+]
+ImageMap = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=LOCAL", help="Use a local image in place of this one. Repeatable."),
+]
+ForceBuild = Annotated[
+    bool, Option("--force-build", help="Build the Dockerfile even where there is a docker_image.")
+]
+BuildNetwork = Annotated[
+    str | None, Option(metavar="NAME", help="The engine's network for builds, such as none.")
+]
+AllowMounts = Annotated[
+    bool, Option("--allow-mounts", help="Let a task mount any folder of this machine.")
+]
+AllowPrivileged = Annotated[
+    bool, Option("--allow-privileged", help="Let a task have privileges. It can then escape.")
+]
+RewardKey = Annotated[
+    str | None, Option(metavar="KEY", help="The score in reward.json. Default: reward.")
+]
+
+
+@app.command()
+def run(
+    places: Places = None,
+    dataset: Datasets = None,
+    model: o.Model = None,
+    agent: Annotated[
+        str | None, Option(metavar="oracle|nop", help="Run the task's solution, or nothing.")
+    ] = None,
+    out: Out = None,
+    parallel: Parallel = None,
+    attempts: Attempts = None,
+    retries: Retries = None,
+    task: Include = None,
+    exclude: Exclude = None,
+    registry: Registry = None,
+    base_url: o.BaseUrl = None,
+    budget: Budget = None,
+    max_turns: o.MaxTurns = None,
+    timeout_multiplier: Multiplier = None,
+    policy: PolicyName = "benchmark",
+    memory: o.Memory = None,
+    cpus: o.Cpus = None,
+    allow: o.Allow = None,
+    network: Network = None,
+    env: Variables = None,
+    image_map: ImageMap = None,
+    force_build: ForceBuild = False,
+    build_network: BuildNetwork = None,
+    allow_mounts: AllowMounts = False,
+    allow_privileged: AllowPrivileged = False,
+    reward_key: RewardKey = None,
+    json: o.Json = False,
+) -> None:
+    """Run an agent on tasks, and score each trial.
+
+    \b
+    Example:
+      geode-sandbox bench run examples/tasks --agent oracle
+
+    Exit codes: 0 every trial has run, whatever its score; 2 wrong usage; 3 the budget ran out;
+    4 the engine or the provider failed; 130 interrupted.
+    """
+    given = locals().copy()
+    from geode_sandbox.bench.jobs import run_job
+    from geode_sandbox.cli.bench_progress import JobProgress
+    from geode_sandbox.cli.driving import drive
+
+    settings, folder = _settings(given), out or _new_folder()
+    with JobProgress(folder) as progress:
+        result = drive(run_job(_tasks(given, progress), folder, settings, progress))
+    _finish(result, json)
+
+
+@app.command()
+def resume(
+    folder: Annotated[Path, Argument(metavar="DIR", help="The job's folder.")],
+    parallel: Parallel = None,
+    retries: Retries = None,
+    budget: Budget = None,
+    env: Variables = None,
+    json: o.Json = False,
+) -> None:
+    """Finish a job that was stopped or killed. No finished trial is run again."""
+    from geode_sandbox.bench.jobs import resume_job
+    from geode_sandbox.cli.bench_progress import JobProgress
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.supervisor.options import given
+
+    changes = {"parallel": parallel, "retries": retries, "budget": budget}
+    with JobProgress(folder) as progress:
+        result = drive(
+            resume_job(folder, progress, **given(changes | {"variables": o.variables(env)}))
+        )
+    _finish(result, json)
+
+
+@app.command()
+def check(
+    places: Places = None,
+    dataset: Datasets = None,
+    out: Out = None,
+    parallel: Parallel = None,
+    attempts: Attempts = None,
+    retries: Retries = None,
+    task: Include = None,
+    exclude: Exclude = None,
+    registry: Registry = None,
+    timeout_multiplier: Multiplier = None,
+    policy: PolicyName = "benchmark",
+    memory: o.Memory = None,
+    cpus: o.Cpus = None,
+    allow: o.Allow = None,
+    network: Network = None,
+    env: Variables = None,
+    image_map: ImageMap = None,
+    force_build: ForceBuild = False,
+    build_network: BuildNetwork = None,
+    allow_mounts: AllowMounts = False,
+    allow_privileged: AllowPrivileged = False,
+    reward_key: RewardKey = None,
+    json: o.Json = False,
+) -> None:
+    """Check that each task's solution scores 1 and that doing nothing scores 0.
+
+    It exits 1 if any task fails that.
+    """
+    given = locals().copy()
+    from geode_sandbox.bench.checking import check_tasks
+    from geode_sandbox.cli.bench_progress import JobProgress, show_verdicts
+    from geode_sandbox.cli.driving import drive
+
+    settings, folder = _settings(given), out or _new_folder()
+    with JobProgress(None) as progress:
+        verdicts = drive(check_tasks(_tasks(given, progress), folder, settings, progress))
+    broken = sum(bool(each.problems) for each in verdicts)
+    if json:
+        rows = [{**each._asdict(), "ok": not each.problems} for each in verdicts]
+        print_json({"tasks": rows, "broken": broken, "jobs": str(folder.absolute())})
+    else:
+        show_verdicts(verdicts, folder)
+    raise typer.Exit(1 if broken else 0)
+
+
+def _new_folder() -> Path:
+    return Path("jobs", time.strftime("%Y-%m-%d__%H-%M-%S"))
+
+
+def _settings(options: dict[str, Any]) -> "Settings":
+    """Most options have the name of the setting that they set."""
+    from geode_sandbox.bench.settings import Settings
+    from geode_sandbox.config.toml_files import validated
+    from geode_sandbox.supervisor.options import choose_policy, given
+
+    pairs = [each.partition("=") for each in options["image_map"] or ()]
+    if any(not name or not local for name, _, local in pairs):
+        raise UsageError("--image-map takes NAME=LOCAL, as in python:3.12-slim=base.")
+    limits = {"memory": options["memory"], "cpus": options["cpus"]}
+    values = {name: options.get(name) for name in Settings.model_fields} | {
+        "policy": choose_policy(
+            options["policy"], options["allow"] or (), options["network"], **limits
+        ),
+        "variables": o.variables(options["env"]),
+        "image_map": {name: local for name, _, local in pairs},
+        "options": given({"max_turns": options.get("max_turns")}),
+    }
+    return validated(Settings, given(values), "The options")
+
+
+def _tasks(options: dict[str, Any], progress: "JobProgress") -> list["TaskEntry"]:
+    from geode_sandbox.bench.sources import find_tasks
+
+    places = list(options["places"] or ())
+    for name in options["dataset"] or ():
+        from geode_sandbox.bench.downloads import dataset
+
+        places += dataset(name, options["registry"], progress.report)
+    return find_tasks(places, options["task"] or (), options["exclude"] or (), progress.report)
+
+
+def _finish(result: "JobResult", json: bool) -> None:
+    from geode_sandbox.bench.runner import BUDGET_SPENT
+    from geode_sandbox.cli.bench_progress import show_result
+
+    print_json(result.to_json()) if json else show_result(result)
+    if result.halted:
+        raise typer.Exit(_BUDGET_EXIT if result.halted == BUDGET_SPENT else _PROVIDER_EXIT)
