@@ -11,7 +11,15 @@ from tests.helpers import containers, docker
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-PROVIDER_VARIABLES = ("ANTHROPIC_", "OPENAI_", "ZAI_", "OPENROUTER_", "TYPESAFE_", "GEODE_SANDBOX_")
+PROVIDER_VARIABLES = (
+    "ANTHROPIC_",
+    "OPENAI_",
+    "ZAI_",
+    "OPENROUTER_",
+    "TYPESAFE_",
+    "GEODE_SANDBOX_",
+    "OTEL_",
+)
 
 
 @pytest.fixture(autouse=True)

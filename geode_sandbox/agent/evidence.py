@@ -1,6 +1,7 @@
 """What a judge is shown of a turn. All of it is untrusted, and each cut is labelled."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _ALL_CALLS = 16_000
 _FIELD = 6000
 _RECEIPTS = 8000
 _ANSWER = 16_000
+_ANY_LABEL = re.compile(r"<(?=[\s/]{0,9}untrusted_)", re.IGNORECASE)
 
 
 class Evidence(NamedTuple):
@@ -43,10 +45,15 @@ def gather(conversation: Conversation, log: ReceiptLog, answer: str) -> Evidence
         "receipts": cut("\n".join(map(_receipt, receipts)), _RECEIPTS) or "Nothing was changed.",
         "answer": cut(answer, _ANSWER),
     }
-    text = "\n\n".join(labelled(f"untrusted_{name}", text) for name, text in blocks.items() if text)
+    text = "\n\n".join(_block(name, text) for name, text in blocks.items() if text)
     has_images = any(result.images for _, result in pairs[-_CALLS:])
     is_personal = any(result.text == PERSONAL for _, result in pairs)
     return Evidence(text, has_images, is_personal or any(each.is_personal for each in receipts))
+
+
+def _block(name: str, text: str) -> str:
+    """Or a result could pass for a block of receipts."""
+    return labelled(f"untrusted_{name}", _ANY_LABEL.sub(r"<\\", text))
 
 
 def _earlier(conversation: Conversation) -> str:

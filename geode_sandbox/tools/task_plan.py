@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, BeforeValidator, Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.tools.locks import Claim
@@ -13,7 +13,7 @@ from geode_sandbox.tools.workshop import Workshop
 
 _MAX_LINE = 500
 
-_Id = Annotated[FilledText, Field(coerce_numbers_to_str=True, strict=False)]
+_Id = Annotated[FilledText, BeforeValidator(lambda id: str(id) if type(id) is int else id)]
 
 
 class NewTask(BaseModel, frozen=True, extra="forbid", defer_build=True):

@@ -1,50 +1,17 @@
 """The loop, with a real container and a mock provider behind its real SDK."""
 
 import asyncio
-from contextlib import AsyncExitStack
 
 import pytest
 
-from geode_sandbox import Session
 from geode_sandbox.core.errors import StorageError
 from geode_sandbox.core.events import CallStarted, Notice
 from geode_sandbox.core.messages import Usage
 from geode_sandbox.models.prices import cost_usd
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.state import open_state
+from tests.agent.scripts import DONE, bash, call, last_said
 from tests.mocks.anthropic import MockAnthropic
-from tests.mocks.chat import MockChat
-
-DONE = {"text": "done"}
-
-
-def call(name, **arguments):
-    return {"name": name, "arguments": arguments}
-
-
-def bash(*commands, **step):
-    return {"calls": [call("bash", command=command) for command in commands], **step}
-
-
-def last_said(mock, request=-1):
-    return str(mock.requests[request]["messages"][-1]["content"])
-
-
-@pytest.fixture
-async def start(home, monkeypatch):
-    """Opens a session whose model follows a script. No request of it may be malformed."""
-    mocks = []
-    async with AsyncExitStack() as stack:
-
-        async def start(*script, server=MockChat, **options):
-            mocks.append(mock := stack.enter_context(server(script)))
-            for name, value in mock.env.items():
-                monkeypatch.setenv(name, value)
-            opening = Session.open(model=mock.spec, base_url=mock.url, **options)
-            return await stack.enter_async_context(opening), mock
-
-        yield start
-    assert [refusal for mock in mocks for refusal in mock.refusals] == []
 
 
 async def test_each_call_gets_one_result_in_order_malformed_ones_too(start):

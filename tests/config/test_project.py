@@ -38,14 +38,14 @@ def test_what_would_widen_is_ignored_by_name():
         container={"memory": "64g", "runtime": "other", "sudo": True, "user": "root"},
         network={"allow": ["pip", "a.invalid", "b.invalid", "x.c.invalid", "npm"], "ask": ["pip"]},
         secrets={"B": {"hosts": ["a.invalid"]}},
-        tools={"ask": ["computer"], "deny": []},
+        tools={"ask": ["mcp__a__b"], "deny": []},
         workspace={"exclude": ["!.env"], "protect": []},
     )
     assert narrow(OPERATOR, project) == (
         OPERATOR,
         [
             *("container.memory", "container.runtime", "container.sudo", "container.user"),
-            *("tools.ask ('computer')", "network.allow ('x.c.invalid')", "network.allow ('npm')"),
+            *("tools.ask ('mcp__a__b')", "network.allow ('x.c.invalid')", "network.allow ('npm')"),
             *("network.ask ('pip')", "secrets.B", "workspace.exclude ('!.env')", "extends"),
         ],
     )

@@ -1,0 +1,1 @@
+from tests.agent.conftest import start  # noqa: F401
