@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import calls, commands, egress, files, scale, sessions
+from benchmarks import calls, commands, egress, files, scale, sessions, steps
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.sandbox.engine import connect
 
@@ -18,6 +18,7 @@ GROUPS = {
     "calls": calls.measure,
     "files": files.measure,
     "sessions": sessions.measure,
+    "steps": steps.measure,
     "scale": scale.measure,
     "egress": egress.measure,
     "commands": commands.measure,

@@ -52,6 +52,8 @@ class Asker:
             cost_usd=reply.cost_usd,
             seconds=time.monotonic() - began,
         )
+        state = self.budgets.purse.conversation.state
+        state.replies += purpose != "judge" or requested == state.model
         self.budgets.purse.charge(reply.usage, reply.cost_usd)
 
     def failed(self, error: ModelError, requested: str, purpose: str, began: float) -> None:

@@ -32,7 +32,6 @@ class Purse:
 
     def charge(self, usage: Usage | None, cost_usd: float | None) -> None:
         state, budget = self.conversation.state, self.budget
-        state.replies += 1
         state.usage += usage or Usage()
         if state.cost_usd is None or cost_usd is None:
             state.cost_usd = None

@@ -75,6 +75,7 @@ class LoopState(BaseModel):
     model: str = ""
     turns: int = 0
     replies: int = 0
+    """Those of the session's own model, which is also a replay's place in its file."""
     children: int = 0
     called_at: int = 0
     """For a child: how many messages its parent had when it started."""

@@ -1,0 +1,63 @@
+"""The host's time for one step of the loop, with a model that answers at once."""
+
+import json
+import os
+import subprocess
+import time
+from collections.abc import AsyncIterator
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean, median
+
+from benchmarks.environments import peer_python
+from benchmarks.measuring import Row, faster, within
+from geode_sandbox import Session
+from geode_sandbox.core.events import CallEnded, Event
+from geode_sandbox.sandbox.recipe import BASE
+
+_PEER = "mini-swe-agent==2.4.6"
+_STEPS = 50
+_LONG_RUN = 1010
+
+
+async def measure(scratch: Path) -> AsyncIterator[Row]:
+    commands = [f"echo step {number}" for number in range(_STEPS)]
+    rounds = [(mean(await _ours(scratch, commands)), _theirs(scratch, commands)) for _ in range(3)]
+    ours, theirs = map(median, zip(*rounds, strict=True))
+    yield faster("a step of the loop", ours, theirs, "mini-swe-agent", 5)
+
+    # Enough output that the conversation is compacted on the way.
+    commands = [f"printf '%600s' {number}" for number in range(_LONG_RUN)]
+    runs = [await _ours(scratch, commands) for _ in range(3)]
+    early, late = (median(t for run in runs for t in run[at - 8 : at + 8]) for at in (10, 1000))
+    yield within("step 1,000", late, early, "step 10", 2)
+
+
+async def _ours(scratch: Path, commands: list[str]) -> list[float]:
+    """From the end of one call to the end of the next: two checkpoints and a receipt."""
+    replies = [{"calls": [{"name": "bash", "arguments": {"command": c}}]} for c in commands]
+    (scratch / "replay").write_text("\n".join(map(json.dumps, [*replies, {"text": "done"}])))
+    ends = []
+
+    def watch(event: Event) -> None:
+        if isinstance(event, CallEnded):
+            assert event.result.output.split()[-1] == event.arguments["command"].split()[-1]
+            ends.append(time.perf_counter())
+
+    async with Session.open(model=f"replay/{scratch}/replay", on_event=watch) as session:
+        result = await session.run("Count")
+    assert (result.status, len(ends)) == ("completed", len(commands))
+    return [after - before for before, after in pairwise(ends)]
+
+
+def _theirs(scratch: Path, commands: list[str]) -> float:
+    driver = Path(__file__).parent / "drivers/mini_swe_agent.py"
+    printed = subprocess.run(
+        [peer_python(_PEER), driver, BASE.tag, *commands],
+        env={**os.environ, "MSWEA_GLOBAL_CONFIG_DIR": str(scratch), "MSWEA_SILENT_STARTUP": "1"},
+        stdout=subprocess.PIPE,
+        check=True,
+    ).stdout
+    result = json.loads(printed)
+    assert commands[-1].removeprefix("echo ") in result["last"]
+    return float(result["seconds"])
