@@ -9,7 +9,7 @@ def peer_python(requirement: str, python: str = sys.executable) -> Path:
     folder = Path(sys.prefix, "peers", requirement)
     if not (folder / "installed").exists():
         subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
-        pip = [folder / "bin/python", "-m", "pip", "--disable-pip-version-check"]
+        pip = [f"{folder}/bin/python", "-m", "pip", "--disable-pip-version-check"]
         subprocess.run([*pip, "install", "--quiet", requirement], check=True)
         (folder / "installed").touch()
     return folder / "bin/python"

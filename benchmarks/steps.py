@@ -58,6 +58,6 @@ def _theirs(scratch: Path, commands: list[str]) -> float:
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
-    result = json.loads(printed)
+    result = json.loads(printed.splitlines()[-1])  # Its own log comes first.
     assert commands[-1].removeprefix("echo ") in result["last"]
     return float(result["seconds"])
