@@ -22,7 +22,16 @@ def one_line(text: str, limit: int | None = None) -> str:
     """A name or a command, with every control character spelled out, so that none hides."""
     if limit is not None and len(text) > limit:
         text = text[: limit - 1] + "…"
-    return _IN_NAME.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _IN_NAME.sub(_spell, text)
+
+
+def spelled_out(text: str) -> str:
+    """Code under review. It keeps its lines and tabs, and no control character hides in it."""
+    return _IN_TEXT.sub(_spell, text)
+
+
+def _spell(match: re.Match[str]) -> str:
+    return ascii(match[0])[1:-1]
 
 
 def gist(arguments: dict[str, Any], limit: int) -> str:

@@ -1,0 +1,1 @@
+"""Sessions in a browser. It reads the state folder, and so needs no daemon."""

@@ -1,0 +1,57 @@
+"""The workspace's changes up to a receipt, a few files at a time."""
+
+import io
+from itertools import takewhile
+from typing import Any
+
+from geode_sandbox.core.files import Change, net_changes
+from geode_sandbox.core.text import spelled_out
+from geode_sandbox.supervisor.records import Records, file_changes, is_stored
+from geode_sandbox.web.calls import shown_changes
+
+_PAGE_FILES, _PAGE_LINES = 50, 3000
+_MAX_FILE = 2 * 2**20
+_MAX_LINES, _MAX_LINE = 3000, 2000
+
+
+def diff(records: Records, since: int, until: int, skip: int) -> dict[str, Any]:
+    """From just after receipt `since` to just after `until`, leaving out the first `skip` files."""
+    records.log.check_number(until, lowest=0)
+    receipts = takewhile(lambda each: each.number <= until, records.log.with_changes(since))
+    net = net_changes(change for receipt in receipts for change in receipt.changes)
+    changes = file_changes(change for change in net if change.is_tracked)
+    files: list[dict[str, Any]] = []
+    for change in changes[skip : skip + _PAGE_FILES]:
+        files.append(_file(records, change))
+        if sum(len(each["lines"]) for each in files) >= _PAGE_LINES:
+            break
+    return {"total": len(changes), "files": files}
+
+
+def _file(records: Records, change: Change) -> dict[str, Any]:
+    [(kind, path)] = shown_changes([change])
+    about = {"kind": kind, "path": path, "lines": [], "added": 0, "removed": 0}
+    sides = [entry for entry in (change.before, change.after) if entry]
+    if not is_stored(change) or any(entry.size > _MAX_FILE for entry in sides):
+        return about | {"note": "It is too large to compare here."}
+    patch = io.BytesIO()
+    records.write_patch([change], patch)
+    head, marker, hunks = patch.getvalue().decode(errors="surrogateescape").partition("\n@@ ")
+    if not marker:
+        is_binary = "\nGIT binary patch\n" in head
+        return about | {"note": "It is binary." if is_binary else "No line changed."}
+    lines = f"@@ {hunks}".removesuffix("\n").split("\n")
+    if len(sides) == 2 and sides[0].is_link != sides[1].is_link:
+        # Git has this as a removal and a creation, with a second heading between them.
+        second = next((at for at, line in enumerate(lines) if line.startswith("diff ")), len(lines))
+        rest = (at for at in range(second, len(lines)) if lines[at].startswith("@@"))
+        del lines[second : next(rest, len(lines))]
+    is_cut = len(lines) > _MAX_LINES or any(len(line) > _MAX_LINE for line in lines)
+    notes = ["It is a symbolic link."] if sides[-1].is_link else []
+    notes += ["This is cut short. `geode-sandbox diff` prints it whole."] if is_cut else []
+    return about | {
+        "lines": [spelled_out(line[:_MAX_LINE]) for line in lines[:_MAX_LINES]],
+        "added": sum(line.startswith("+") for line in lines),
+        "removed": sum(line.startswith("-") for line in lines),
+        "note": " ".join(notes),
+    }
