@@ -27,7 +27,7 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
     )
     result = f"{median(ours) / median(theirs):.2f}x as long"
     yield Row("`exec --rm`", ms(median(ours)), f"{ms(median(theirs))} (docker run --rm)", result)
-    short, long = await _session_of(_SHORT), await _session_of(_LONG)
+    short, long = await session_of(_SHORT), await session_of(_LONG)
     try:
         export = ("audit", "export", "--out", str(scratch / "chain.jsonl"))
         for command in (("log",), ("diff",), export, ("undo",)):
@@ -38,7 +38,7 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
         remove([short, long])
 
 
-async def _session_of(calls: int) -> str:
+async def session_of(calls: int) -> str:
     async with Session.open(keep=True) as session:
         for number in range(calls):
             await session.call("write_file", path=f"file{number % 100}", content=f"{number}\n")

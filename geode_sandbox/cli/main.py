@@ -11,11 +11,13 @@ from typer.core import TyperGroup
 
 from geode_sandbox.cli import audit, changes, policies, recovery, running, secrets, sessions, trust
 from geode_sandbox.cli.bench import app as bench
+from geode_sandbox.cli.bench_reports import compare, report
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
 from geode_sandbox.cli.serve import serve
+from geode_sandbox.cli.view import view
 from geode_sandbox.core.errors import GeodeError
 
 _READER_LEFT = 141
@@ -48,6 +50,7 @@ app.command("exec", context_settings={"allow_interspersed_args": False})(running
 app.command()(running.resume)
 app.command("ls")(sessions.list_sessions)
 app.command()(sessions.log)
+app.command()(view)
 app.command()(changes.diff)
 app.command()(changes.apply)
 app.command("cp")(changes.copy)
@@ -58,6 +61,8 @@ app.command()(review)
 app.command()(recovery.shell)
 app.command("rm")(sessions.remove)
 app.command("gc")(sessions.collect)
+bench.command()(report)
+bench.command()(compare)
 app.add_typer(bench, name="bench")
 app.add_typer(audit.app, name="audit")
 app.add_typer(policies.app, name="policy")

@@ -1,0 +1,1 @@
+"""Reports and comparisons. They read job folders, and nothing else."""

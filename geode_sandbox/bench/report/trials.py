@@ -1,0 +1,126 @@
+"""A trial as a report shows it: a row of facts, and what is read when it is opened."""
+
+import stat
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Span, Trial, read_receipts
+from geode_sandbox.bench.report.results import Attempt
+from geode_sandbox.bench.report.scores import outcome
+from geode_sandbox.core.files import Change, Entry, in_git, net_changes
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.text import cut, one_line, printable
+from geode_sandbox.web.calls import brief_call, shown_changes, shown_fields, whole_call
+
+_MAX_CALLS, _MAX_FILES, _MAX_FLAGS = 500, 1000, 50
+_CALL_TEXT, _CALL_FILES = 4000, 100
+_VERIFIER_BYTES = 20_000
+
+
+def brief_trial(attempt: Attempt) -> dict[str, Any]:
+    trial = attempt.trial
+    texts = {"task": trial.task, "job": attempt.job, "trial": trial.name, "session": trial.session}
+    texts |= {"ending": trial.ending, "detail": trial.detail, "broken": trial.broken}
+    return {name: text and one_line(text, 500) for name, text in texts.items()} | {
+        "attempt": attempt.number,
+        "outcome": outcome(trial),
+        "reward": trial.reward,
+        "cause": trial.cause,
+        "tries": len(attempt.tries),
+        "flags": [
+            flag.model_dump() | {"path": one_line(flag.path)} for flag in trial.flags[:_MAX_FLAGS]
+        ],
+        "cost_usd": attempt.cost_usd,
+        "input_tokens": trial.usage.input_tokens,
+        "output_tokens": trial.usage.output_tokens,
+        "seconds": round(max(0, trial.ended_at - trial.started_at), 3),
+        "agent_seconds": round(sum(s.ended_at - s.started_at for s in _agent_spans(trial)), 3),
+    }
+
+
+def whole_try(folder: Path, trial: Trial) -> dict[str, Any]:
+    receipts, notes = [], list(trial.notes)
+    try:
+        for record in read_receipts(folder):
+            receipts.append(_receipt(record))
+    except (ValueError, TypeError, KeyError, RecursionError):
+        notes.append(
+            f"Line {len(receipts) + 1} of {RECEIPTS_FILE} is damaged, so the calls end there."
+        )
+    spans = _agent_spans(trial)
+    agents = (r for r in receipts if any(s.started_at <= r.started_at <= s.ended_at for s in spans))
+    files = net_changes(change for receipt in agents for change in receipt.changes)
+    files.sort(key=lambda change: not change.is_tracked)
+    shown = _worth_showing(receipts, trial)
+    if len(shown) < len(receipts):
+        notes.append(
+            f"{len(receipts) - len(shown)} calls in the middle are only in {RECEIPTS_FILE}."
+        )
+    facts: dict[str, Any] = {"ending": trial.ending, "error": trial.error, "rewards": trial.rewards}
+    facts |= {f"step {step.name}": step.rewards for step in trial.steps}
+    facts |= {"network": trial.network or None, "images replaced": trial.image_map or None}
+    return {
+        "try": trial.try_number,
+        "outcome": outcome(trial),
+        "cause": trial.cause,
+        "detail": printable(cut(trial.detail or "", _VERIFIER_BYTES)),
+        "notes": list(map(one_line, notes)),
+        "facts": shown_fields(facts | {"session": trial.session, "folder": folder.name}),
+        "times": {phase: span.ended_at - span.started_at for phase, span in trial.times.items()},
+        "verifier": list(_verifier_output(folder)),
+        "files": shown_changes(files[:_MAX_FILES]),
+        "changed": len(files),
+        "calls": [brief_call(r) | {"whole": whole_call(r, _CALL_TEXT, _CALL_FILES)} for r in shown],
+    }
+
+
+def _agent_spans(trial: Trial) -> list[Span]:
+    steps = [step.times["agent"] for step in trial.steps if "agent" in step.times]
+    return steps or [span for phase, span in trial.times.items() if phase == "agent"]
+
+
+def _worth_showing(receipts: list[Receipt], trial: Trial) -> list[Receipt]:
+    """The first and the last, and any that raised a flag."""
+    flagged, half = {flag.receipt for flag in trial.flags[:_MAX_FLAGS]}, _MAX_CALLS // 2
+    return [
+        receipt
+        for place, receipt in enumerate(receipts)
+        if not half <= place < len(receipts) - half or receipt.number in flagged
+    ]
+
+
+def _receipt(record: dict[str, Any]) -> Receipt:
+    """From the form that `log --json` prints, which has less about each path."""
+    changes = [
+        Change(each["path"], _entry(each, "before"), _entry(each, "after"))
+        for each in record["changes"]
+    ]
+    return replace(Receipt.from_record(record | {"changes": []}), changes=changes)
+
+
+def _entry(change: dict[str, Any], side: str) -> Entry | None:
+    if not (facts := change[side]):
+        return None
+    kind = {"folder": stat.S_IFDIR, "link": stat.S_IFLNK}.get(facts["type"], stat.S_IFREG)
+    path = change["path"]
+    return Entry(
+        kind | int(facts.get("mode", "777"), 8),
+        target=facts.get("target", ""),
+        # With no hash, a file that a receipt names must still count as changed.
+        digest=facts.get("sha256") or side,
+        tracked=not in_git(path) and "/__pycache__/" not in f"{path}/",
+    )
+
+
+def _verifier_output(folder: Path) -> Iterator[tuple[str, str]]:
+    """The end of each output. A link would put any file of this machine into the report."""
+    name, root = "verifier/test-stdout.txt", folder.resolve()
+    for path in [root / name, *sorted(root.glob(f"steps/*/{name}"))]:
+        if path.is_file() and path.resolve() == path:
+            with path.open("rb") as file:
+                skipped = file.seek(max(0, path.stat().st_size - _VERIFIER_BYTES))
+                text = printable(file.read(_VERIFIER_BYTES).decode(errors="replace"))
+            note = f"[The first {skipped} bytes are left out.]\n" if skipped else ""
+            yield one_line(str(path.relative_to(root))), note + text
