@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 from geode_sandbox.cli import audit, changes, policies, recovery, running, secrets, sessions, trust
 from geode_sandbox.cli.bench import app as bench
 from geode_sandbox.cli.bench_reports import compare, report
+from geode_sandbox.cli.chat.command import chat
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
@@ -46,6 +47,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command()(running.run)
+app.command()(chat)
 app.command("exec", context_settings={"allow_interspersed_args": False})(running.execute)
 app.command()(running.resume)
 app.command("ls")(sessions.list_sessions)

@@ -104,6 +104,8 @@ class Progress:
         result = event.result
         mark = ("✓", "green") if result.status == "ok" else ("✗", "red")
         ending = f"exit {result.exit_code}" if result.exit_code else result.status
+        was_cancelled = result.status == "error" and result.output == "Cancelled."
+        ending = "stopped" if was_cancelled and not result.exit_code else ending
         details = [] if result.status == "denied" else [duration(event.seconds)]
         details += [] if result.status == "ok" else [ending]
         name = f" {one_line(event.tool, 40):<10} ", "bold"
@@ -114,7 +116,7 @@ class Progress:
             self.line(
                 ("    " + one_line(lines[-1].strip(), max(20, self.console.width - 4)), "dim")
             )
-        elif result.status in ("error", "denied") and lines:
+        elif result.status in ("error", "denied") and lines and not was_cancelled:
             self.line(("    " + one_line(lines[0], 300), "red"))
         changes = result.receipt.changes if result.receipt else []
         for text, colour in change_lines(changes, _CHANGES_SHOWN):

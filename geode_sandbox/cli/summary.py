@@ -57,12 +57,20 @@ def _show_answer(answer: str, progress: Progress) -> None:
     return progress.line()
 
 
-def _show_ending(result: RunResult, has_check: bool, progress: Progress) -> None:
+def heading_for(result: RunResult, has_check: bool) -> str:
     heading = _HEADINGS.get(result.status, "Failed")
     if result.status == "completed" and result.verified:
         heading += ", and the check passed" if has_check else ", and the judge passed it"
+    return heading
+
+
+def money(usd: float | None) -> str:
+    return "cost unknown" if usd is None else f"${usd:.{4 if 0 < usd < 0.1 else 2}f}"
+
+
+def _show_ending(result: RunResult, has_check: bool, progress: Progress) -> None:
     colour = "green" if result.exit_code == 0 else "red"
-    progress.line((heading, f"bold {colour}"), (_cost(result), "dim"))
+    progress.line((heading_for(result, has_check), f"bold {colour}"), (_cost(result), "dim"))
     if result.error:
         progress.line((printable(result.error), colour))
     if result.verified and result.changed_tests:
@@ -88,11 +96,7 @@ def _cost(result: RunResult) -> str:
     parts, usage = ["", counted(result.rounds, "round")], result.usage
     if usage.input_tokens or usage.output_tokens:
         parts.append(f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out")
-    if result.cost_usd is None:
-        parts.append("cost unknown")
-    else:
-        parts.append(f"${result.cost_usd:.{4 if 0 < result.cost_usd < 0.1 else 2}f}")
-    return " · ".join(parts)
+    return " · ".join([*parts, money(result.cost_usd)])
 
 
 def _next_steps(result: RunResult, records: Records) -> list[tuple[str, str]]:

@@ -54,6 +54,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     session_time: Seconds | None = None
     directives: Text | None = None
     mode: Mode = "interactive"
+    is_chat: bool = False
+    """A person reads each answer, so the model may ask a question, and needs no judge."""
     guarded_by: list[str] = []
     """Its hooks and middleware from Python. They are not stored, and no turn runs without them."""
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
@@ -71,7 +73,10 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     @property
     def chosen_judge(self) -> Literal["llm", "jev", "none"]:
         is_scripted = (self.model or "").startswith("replay/") and not self.judge_model
-        return self.judge or ("none" if is_scripted or self.mode == "bench" else "llm")
+        is_watched = self.is_chat and not self.judge_model
+        return self.judge or (
+            "none" if is_scripted or is_watched or self.mode == "bench" else "llm"
+        )
 
     @property
     def turn_seconds(self) -> float | None:

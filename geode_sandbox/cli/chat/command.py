@@ -1,0 +1,51 @@
+"""chat."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.core.errors import UsageError
+
+
+@o.taking(o.AGENT, o.CONTAINER)
+def chat(
+    message: Annotated[
+        str | None, Argument(metavar="[MESSAGE]", help="The first thing to say.")
+    ] = None,
+    repo: o.Repo = None,
+    session: Annotated[
+        str | None, Option("--session", "--resume", metavar="ID", help="Go on with this session.")
+    ] = None,
+    latest: Annotated[
+        bool, Option("-c", "--continue", help="Go on with the latest session.")
+    ] = False,
+    id: o.ChosenId = None,
+    rm: o.Remove = False,
+    **chosen: Any,
+) -> None:
+    """Work with an agent in a conversation, on a copy of your repo.
+
+    Type /help there for its commands and keys. Where stdin is not a terminal, each line is one
+    message, and the first that fails ends the chat with the exit code of `run`.
+    """
+    from geode_sandbox.cli.chat.local import open_here
+    from geode_sandbox.cli.chat.talking import talk
+    from geode_sandbox.supervisor.options import default_model
+    from geode_sandbox.supervisor.records import Records
+
+    is_new, has_model = session is None and not latest, False
+    if is_new:
+        chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
+    else:
+        given = {"repo": repo, "id": id} | {name: chosen.get(name) for name in o.CONTAINER}
+        if fixed := [name.replace("_", "-") for name, value in given.items() if value]:
+            raise UsageError(f"A session keeps its own --{fixed[0]}. Leave that option out.")
+        record = Records.find(session).record
+        chosen |= {"id": record.id, "keep": False if rm else None}
+        has_model = bool(record.options["model"])
+    if not has_model:
+        model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
+        chosen |= {"model": model, "base_url": base_url}
+    talk(partial(open_here, is_new, is_chat=True, **chosen), message)

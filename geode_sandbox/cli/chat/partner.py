@@ -1,0 +1,34 @@
+"""What a chat needs from a session. All else it reads from the session's records."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import Protocol
+
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.results import CallResult, RunResult
+
+
+class Partner(Protocol):
+    """A session in this process, or one that a daemon on the same state folder holds."""
+
+    @property
+    def id(self) -> str: ...
+
+    async def run(self, task: str | None) -> RunResult:
+        """Cancelling it ends the turn, and leaves the session open."""
+
+    async def changes(self) -> list[Change]:
+        """It also brings the receipts up to date."""
+
+    async def undo(self, to: int | None) -> CallResult: ...
+
+    async def compact(self) -> bool: ...
+
+    async def switch_model(self, model: str, base_url: str | None) -> str: ...
+
+    async def review(self, release: bool, reason: str) -> RunResult:
+        """Release or reject an answer that a hook has held back."""
+
+
+Opening = Callable[..., AbstractAsyncContextManager[Partner]]
+"""It takes the keywords `on_event` and `approver`."""

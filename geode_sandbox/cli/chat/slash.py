@@ -1,0 +1,183 @@
+"""A chat's slash commands."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from rich.table import Table
+from rich.text import Text
+
+from geode_sandbox.cli import changes, sessions
+from geode_sandbox.cli.chat.dialogue import Dialogue
+from geode_sandbox.cli.chat.keyboard import KEYS
+from geode_sandbox.cli.printing import say
+from geode_sandbox.cli.summary import money
+from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.core.text import one_line
+from geode_sandbox.supervisor.restoring import shortfalls
+
+# A path such as /etc/hosts starts a message, not a command.
+_COMMAND = re.compile(r"/([\w.?-]*)(?:\s+(.*))?", re.DOTALL)
+
+
+class Command(NamedTuple):
+    arguments: str
+    purpose: str
+    run: Callable[[Dialogue, str], Awaitable[None]]
+
+
+async def obey(chat: Dialogue, message: str) -> None:
+    if not (typed := _COMMAND.fullmatch(message.rstrip())):
+        return await chat.turn(message.strip())
+    name, arguments, known = typed[1].lower(), typed[2] or "", commands(chat)
+    name = {"": "help", "?": "help", "quit": "exit"}.get(name, name)
+    if name not in known:
+        nearest = difflib.get_close_matches(name, known, 1, 0)[0]
+        raise UsageError(
+            f"There is no command /{name}. The nearest is /{nearest}. To send it as a message, "
+            "start it with a space."
+        )
+    if arguments and not known[name].arguments:
+        raise UsageError(f"/{name} takes nothing after it.")
+    return await known[name].run(chat, arguments)
+
+
+def commands(chat: Dialogue) -> dict[str, Command]:
+    return _COMMANDS
+
+
+async def _diff(chat: Dialogue, _: str) -> None:
+    if not await chat.session.changes():
+        say("No file has changed.")
+    await in_thread(partial(changes.diff, chat.session.id))
+
+
+async def _apply(chat: Dialogue, arguments: str) -> None:
+    try:
+        words = [word for word in shlex.split(arguments) if word != "--only"]
+    except ValueError as error:
+        raise UsageError(f"{error}. Put a path that has a quote in other quotes.") from error
+    branch = None
+    if "--branch" in words[:-1]:
+        at = words.index("--branch")
+        branch, words[at : at + 2] = words[at + 1], []
+    if any(word.startswith("--") for word in words):
+        raise UsageError(f"Write /apply {_COMMANDS['apply'].arguments}")
+    await chat.session.changes()
+    await in_thread(partial(changes.apply, chat.session.id, words, branch))
+
+
+async def _undo(chat: Dialogue, arguments: str) -> None:
+    await chat.session.changes()
+    if not arguments:
+        to = _before_last_change(chat)
+    elif number := re.fullmatch(r"(?:--to )?([0-9]{1,9})", arguments):
+        to = int(number[1])
+    else:
+        raise UsageError("Write /undo, or /undo N with a receipt's number from /log.")
+    with chat.busy():
+        result = await chat.session.undo(to)
+    if result.receipt is None or result.receipt.outcome not in ("ok", "failed"):
+        raise EngineError(" ".join(["The undo did not finish.", result.output, *result.notes]))
+    chat.turn_starts = [start for start in chat.turn_starts if start < to]
+    say(f"The workspace is back as it was {f'after receipt {to}' if to else 'at the start'}.")
+    for text in (*result.output.splitlines(), *shortfalls(result.notes)):
+        say(text)
+    if chat.records.record.applied:
+        say("Your own folder is unchanged. /apply brings it level.")
+    chat.exit_code = int(result.status != "ok")
+
+
+def _before_last_change(chat: Dialogue) -> int:
+    """The start of the last turn that changed the workspace and is not undone."""
+    changing = (r for r in chat.records.log.with_changes() if any(c.is_tracked for c in r.changes))
+    standing: list[int] = []
+    for receipt in changing:
+        if receipt.tool == "undo":
+            standing = [number for number in standing if number <= receipt.arguments["to"]]
+        else:
+            standing.append(receipt.number)
+    if not standing:
+        raise UsageError("No change is left to undo. /undo N goes to just after receipt N of /log.")
+    return max((at for at in chat.turn_starts if at < standing[-1]), default=standing[-1] - 1)
+
+
+async def _model(chat: Dialogue, arguments: str) -> None:
+    match arguments.split():
+        case []:
+            say(f"The model is {chat.records.record.options['model']}.")
+        case [model, *address] if len(address) < 2:
+            name = await chat.session.switch_model(model, address[0] if address else None)
+            say(f"The model is now {name}.")
+        case _:
+            raise UsageError(f"Write /model {_COMMANDS['model'].arguments}")
+
+
+async def _cost(chat: Dialogue, _: str) -> None:
+    state, budget = chat.state, chat.records.record.options["budget"]
+    usage, limit = state.usage, f", of a budget of {money(budget)}" if budget else ""
+    say(f"So far: {money(state.cost_usd)}{limit}")
+    say(
+        f"Tokens: {usage.input_tokens:,} in ({usage.cache_read_tokens:,} from the cache), "
+        f"{usage.output_tokens:,} out"
+    )
+    say(f"Conversation: about {state.window.tokens:,} tokens")
+
+
+async def _compact(chat: Dialogue, _: str) -> None:
+    if not await chat.wait_for(chat.session.compact()):
+        say("Nothing was compacted. The last few messages are always kept as they are.")
+
+
+async def _log(chat: Dialogue, _: str) -> None:
+    sessions.log(chat.session.id)
+
+
+async def _continue(chat: Dialogue, _: str) -> None:
+    await chat.turn(None)
+
+
+async def _held(chat: Dialogue, _: str) -> None:
+    held = chat.state.turn.held
+    chat.answer(held.candidate.text if held else "No answer is held.")
+
+
+async def _review(release: bool, chat: Dialogue, reason: str) -> None:
+    chat.conclude(await chat.session.review(release, reason))
+
+
+async def _help(chat: Dialogue, _: str) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", overflow="fold")
+    table.add_column(overflow="fold")
+    for name, command in commands(chat).items():
+        usage = one_line(f"/{name} {command.arguments}", 40)
+        table.add_row(Text(usage), Text(one_line(command.purpose, 200)))
+    for keys, purpose in {"": "", **KEYS}.items():
+        table.add_row(Text(keys), purpose)
+    chat.view.console.print(table, soft_wrap=False)
+
+
+async def _exit(chat: Dialogue, _: str) -> None:
+    chat.is_over = True
+
+
+_COMMANDS = {
+    "diff": Command("", "Show the workspace's changes", _diff),
+    "apply": Command("[PATH]... [--branch NAME]", "Write them into your repo", _apply),
+    "undo": Command("[N]", "Undo the last turn's changes, or go to receipt N", _undo),
+    "log": Command("", "List the calls and their receipts", _log),
+    "model": Command("[PROVIDER/MODEL [URL]]", "Show or change the model", _model),
+    "cost": Command("", "Show the cost and the tokens so far", _cost),
+    "compact": Command("", "Summarise the older messages", _compact),
+    "continue": Command("", "Go on with a turn that was stopped", _continue),
+    "held": Command("", "Show an answer that a hook has held back", _held),
+    "release": Command("", "Let that answer through", partial(_review, True)),
+    "reject": Command("[REASON]", "Turn it down", partial(_review, False)),
+    "help": Command("", "Show this list", _help),
+    "exit": Command("", "Leave the chat", _exit),
+}

@@ -1,0 +1,131 @@
+"""A chat from start to end: in a terminal, or from the lines of stdin."""
+
+import asyncio
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, nullcontext
+
+import typer
+
+from geode_sandbox.cli.chat.dialogue import Dialogue, Interrupted
+from geode_sandbox.cli.chat.keyboard import Keyboard
+from geode_sandbox.cli.chat.partner import Opening
+from geode_sandbox.cli.chat.screen import Screen
+from geode_sandbox.cli.chat.slash import commands, obey
+from geode_sandbox.cli.driving import all_input, drive
+from geode_sandbox.cli.progress import Progress
+from geode_sandbox.cli.summary import money
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.events import Working
+from geode_sandbox.core.files import WORKSPACE, Entry
+from geode_sandbox.core.text import counted, one_line, printable
+from geode_sandbox.store.sessions import Sessions
+from geode_sandbox.supervisor.options import MAX_TASK
+from geode_sandbox.supervisor.records import Records
+
+
+def talk(opening: Opening, first: str | None = None) -> None:
+    view = Screen() if sys.stdin.isatty() and sys.stdout.isatty() else Progress()
+
+    async def hold() -> Dialogue:
+        async with AsyncExitStack() as stack:
+            with view.busy() if isinstance(view, Screen) else nullcontext():
+                view(Working("Opening the session"))
+                opened = opening(on_event=view, approver=view.approver)
+                chat = Dialogue(await stack.enter_async_context(opened), view)
+            await (_converse if isinstance(view, Screen) else _follow_script)(chat, first)
+        return chat
+
+    with view:
+        chat = drive(hold())
+        _say_goodbye(chat.records, view)
+    raise typer.Exit(0 if isinstance(view, Screen) else chat.exit_code)
+
+
+async def _converse(chat: Dialogue, message: str | None) -> None:
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, chat.interrupt)
+    purposes = {name: command.purpose for name, command in commands(chat).items()}
+    keyboard, line = Keyboard(purposes, lambda: _paths(chat.records)), chat.view.line
+    _greet(chat)
+    if message:
+        line(("> ", "bold cyan"), printable(message))
+    while not chat.is_over and (message := message or await keyboard.read(_status(chat))):
+        line()
+        try:
+            await obey(chat, message)
+        except Interrupted:
+            line(("Stopped.", "yellow"), (" Its changes stay. /undo takes them back.", "dim"))
+        except GeodeError as error:
+            line((printable(str(error)), "red"))
+        line()
+        message = None
+
+
+async def _follow_script(chat: Dialogue, first: str | None) -> None:
+    """It stops at a failure, since a later line, such as /apply, may count on the earlier ones."""
+    chat.view.line((f"Session {chat.session.id}", "dim"))
+    async for message in _lines(first):
+        if message.strip():
+            await obey(chat, message)
+        if chat.is_over or chat.exit_code:
+            return
+
+
+async def _lines(first: str | None) -> AsyncIterator[str]:
+    yield first or ""
+    rest = b""
+    try:
+        async for data in all_input():
+            *ended, rest = (rest + data).split(b"\n")
+            for line in ended:
+                yield line.decode("utf-8-sig")
+            if len(rest) > 4 * MAX_TASK:
+                raise UsageError(f"A line on stdin is over {MAX_TASK:,} characters. Shorten it.")
+        yield rest.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError("A line on stdin is not UTF-8. Save it again as UTF-8.") from error
+
+
+def _greet(chat: Dialogue) -> None:
+    record, state, line = chat.records.record, chat.state, chat.view.line
+    origin = record.repo or record.url
+    where = f"a copy of {one_line(origin)}" if origin else "an empty workspace"
+    line((f"Session {record.id}", "bold"), f", in {where}")
+    line(("/help lists the commands. Ctrl-C stops a turn, and Ctrl-D leaves.\n", "dim"))
+    if state.turns:
+        asked = chat.records.history()[state.turn.prompt_at]
+        line(("> ", "bold cyan"), (one_line(getattr(asked, "text", ""), 300) + "\n", "dim"))
+        chat.answer(state.turn.answer)
+        if record.status != "completed":
+            line((f"That turn's status is {record.status}. /continue goes on.\n", "yellow"))
+
+
+def _status(chat: Dialogue) -> str:
+    records, state = chat.records, chat.state
+    facts = [one_line(records.record.options["model"] or "", 40), money(state.cost_usd)]
+    if records.record.repo and (unapplied := records.unapplied()):
+        facts.append(f"{counted(len(unapplied), 'file')} to /diff and /apply")
+    return " · ".join(facts)
+
+
+def _paths(records: Records) -> list[str]:
+    """Those of the workspace, from the records, so that completing one runs nothing."""
+    base = Sessions(records.state).base(records.record)
+    paths = {path for path, entry in base["states"] if entry and Entry(*entry).tracked}
+    for change in records.workspace_changes().files:
+        (paths.add if change.after else paths.discard)(change.path)
+    return [path.removeprefix(f"{WORKSPACE}/") for path in paths]
+
+
+def _say_goodbye(records: Records, view: Progress) -> None:
+    record, steps = records.record, {}
+    if unapplied := records.unapplied():
+        steps[f"diff {record.id}"] = f"review {counted(len(unapplied), 'changed file')}"
+        if record.repo:
+            steps[f"apply {record.id}"] = "write the changes into the repo"
+    if record.container:
+        steps[f"chat --session {record.id}"] = "go on with this chat"
+    width = max(map(len, steps), default=0)
+    for command, purpose in steps.items():
+        view.line((f"  geode-sandbox {command:<{width}}", "cyan"), (f"  # {purpose}", "dim"))
