@@ -1,0 +1,139 @@
+"""The one test on unseen tasks: its contract, its plan, and the decision that it gives."""
+
+from typing import Any, Literal
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.crucible.contract import Contract, Task, pack_digest
+from geode_sandbox.crucible.decision import MISMATCH, Verdict, decide
+from geode_sandbox.crucible.documents import (
+    Commit,
+    Digest,
+    Document,
+    Text,
+    checked,
+    parse_json,
+    without_schema,
+)
+from geode_sandbox.crucible.evidence import Evidence
+
+ORPHANED = "orphaned_after_burn"
+UNVERIFIED = "artifact_validation_failed"
+
+_ATTESTATION = "geode-sandbox.crucible-attestation.v1"
+_NAMED_FAILURES = (
+    *("evaluator_timeout", "evaluator_io_error", "provider_unavailable", "transport_interrupted"),
+    *("tau2_infrastructure_error", "harbor_environment_error", "harbor_verifier_error"),
+    *(ORPHANED, UNVERIFIED, "evidence_identity_invalid"),
+)
+
+
+class SealedPlan(Document, frozen=True):
+    SCHEMA = "crucible.sealed-plan.v1"
+    ID = "plan_id"
+
+    bundle_id: Digest
+    test_contract_id: Digest
+    test_task_pack_sha256: Digest
+    baseline_sha: Commit
+    candidate_sha: Commit
+    eligible_ref: Text
+    expected_old_sha: Commit
+    wall_timeout_seconds: float
+    max_infra_retries: Literal[0]
+
+
+class Decision(Document, frozen=True):
+    """It shows no score and no task, so nothing can be tuned to it."""
+
+    SCHEMA = "crucible.core-promotion-decision.v1"
+    ID = "decision_id"
+
+    plan_id: Digest
+    bundle_id: Digest
+    test_contract_id: Digest
+    decision: Literal["ELIGIBLE", "REJECT", "INVALID"]
+    reasons: list[Text]
+    release_authority: Literal["none"]
+    attempts_consumed: Literal[1]
+    baseline_evidence_id: Digest | None
+    candidate_evidence_id: Digest | None
+    test_verdict_id: Digest | None
+
+
+def sealed_contract(train: Contract, tasks: list[Task], source: object) -> Contract:
+    for key in Task.model_fields:
+        seen = {getattr(task, key) for task in train.tasks}
+        if shared := [task.task_id for task in tasks if getattr(task, key) in seen]:
+            raise UsageError(
+                f"{source}: the {key} of {shared[0]!r} is also in the train pack, so the task is "
+                "not unseen. Leave it out."
+            )
+    changes = {
+        "name": f"{train.name}-sealed",
+        "stage": "test",
+        "tasks": tasks,
+        "task_pack_sha256": pack_digest(tasks, train.trials_per_task),
+        "parent_contract_id": train.id,
+    }
+    return checked(Contract, train.model_dump() | changes, source)
+
+
+def attest(plan: SealedPlan, contract: Contract, arms: tuple[Evidence, Evidence]) -> dict[str, Any]:
+    return {
+        "schema": _ATTESTATION,
+        "plan_id": plan.id,
+        "baseline": arms[0].to_json(),
+        "candidate": arms[1].to_json(),
+        "verdict": decide(contract, *arms).to_json(),
+    }
+
+
+def attest_failure(plan: SealedPlan, failure: str) -> dict[str, Any]:
+    return {"schema": _ATTESTATION, "plan_id": plan.id, "failure": failure}
+
+
+def conclude(plan: SealedPlan, contract: Contract, attestation: bytes | None) -> Decision:
+    """The decision that a spent pack's stored result gives. It has none after a crash."""
+    result = ORPHANED if attestation is None else _verdict_or_failure(plan, contract, attestation)
+    verdict = result if isinstance(result, Verdict) else None
+    decision: Literal["ELIGIBLE", "REJECT", "INVALID"]
+    if isinstance(result, str):
+        decision, reasons = "INVALID", [result if result in _NAMED_FAILURES else "evidence_invalid"]
+    elif result.verdict == "KEEP":
+        decision, reasons = "ELIGIBLE", []
+    else:
+        decision, reasons = "REJECT", ["sealed_reject"]
+    return Decision(
+        plan_id=plan.id,
+        bundle_id=plan.bundle_id,
+        test_contract_id=contract.id,
+        decision=decision,
+        reasons=reasons,
+        release_authority="none",
+        attempts_consumed=1,
+        baseline_evidence_id=verdict.baseline_evidence_id if verdict else None,
+        candidate_evidence_id=verdict.candidate_evidence_id if verdict else None,
+        test_verdict_id=verdict.id if verdict else None,
+    )
+
+
+def _verdict_or_failure(plan: SealedPlan, contract: Contract, attestation: bytes) -> Verdict | str:
+    source = "The attestation"
+    try:
+        stored = without_schema(parse_json(attestation, source), _ATTESTATION, source)
+        if stored.get("plan_id") != plan.id:
+            return UNVERIFIED
+        if "failure" in stored:
+            return str(stored["failure"])
+        baseline = Evidence.parse(stored.get("baseline"), source)
+        candidate = Evidence.parse(stored.get("candidate"), source)
+        verdict = decide(contract, baseline, candidate)
+        if Verdict.parse(stored.get("verdict"), source).id != verdict.id:
+            return UNVERIFIED
+    except UsageError:
+        return UNVERIFIED
+    if verdict.verdict != "INVALID":
+        return verdict
+    if any(reason.startswith(MISMATCH) for reason in verdict.reasons):
+        return "evidence_identity_invalid"
+    return baseline.failure_class or candidate.failure_class or "evidence_invalid"
