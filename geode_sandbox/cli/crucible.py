@@ -1,0 +1,131 @@
+"""crucible init, search, report, seal and decide."""
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import complain, print_json, say
+from geode_sandbox.core.errors import UsageError
+
+app = typer.Typer(help="Decide whether a change made the agent better.", no_args_is_help=True)
+
+_SEALED = {
+    "ELIGIBLE": "It also won on tasks that the search never saw. That is not a release.",
+    "REJECT": "The gain did not hold on tasks that the search never saw.",
+    "INVALID": "There is no comparison, and the pack is spent.",
+}
+
+
+@app.command()
+def init(
+    tasks: Annotated[Path, Argument(metavar="TASKS", help="A folder of Harbor tasks.")],
+    policy: Annotated[
+        Path, Argument(metavar="POLICY_FILE", help="The committed prompt text to improve.")
+    ],
+    model: o.Model = None,
+    base_url: o.BaseUrl = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Default: crucible.json.")] = None,
+    campaign: Annotated[str | None, Option("--id", metavar="ID", help="The campaign's id.")] = None,
+    trials: Annotated[int, Option(metavar="N", min=1, help="Trials of each task.")] = 3,
+    attempts: Annotated[int, Option(metavar="N", min=1, help="Changes to try.")] = 5,
+    budget: Annotated[float, Option(metavar="USD", help="Start no attempt past this cost.")] = 100,
+    json: o.Json = False,
+) -> None:
+    """Write a campaign's config, and keep half of the tasks back for the seal."""
+    from geode_sandbox.experiments.starter import Wishes, write_starter
+
+    wishes = Wishes(tasks, policy, out, campaign, model, base_url, trials, attempts, budget)
+    config, train, pack, sealed = write_starter(wishes)
+    if json:
+        files = {"config": str(config), "pack": pack and str(pack)}
+        return print_json({**files, "train_tasks": train, "sealed_tasks": sealed})
+    say(f"Wrote {config}: {train} tasks, so each attempt runs up to {2 * train * trials} trials.")
+    say(f"Wrote {pack}: {sealed} unseen tasks." if pack else "Too few tasks to keep any to seal.")
+    return say(f"Next: geode-sandbox crucible search {shlex.quote(str(config))}")
+
+
+@app.command()
+def search(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="The campaign's JSON file.")],
+    json: o.Json = False,
+) -> None:
+    """Run a campaign: propose changes, measure each against its parent, and keep the winners."""
+    from geode_sandbox.cli.crucible_report import attempt_lines, campaign_lines
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.experiments import campaign
+    from geode_sandbox.experiments.report import read_attempt, read_campaign
+
+    with Progress(calls=False) as progress:
+
+        def show(folder: Path) -> None:
+            progress.line(attempt_lines(read_attempt(folder))[0])
+
+        summary = drive(campaign.search(config, progress, show))
+    if json:
+        return print_json(summary)
+    return say("\n".join(campaign_lines(read_campaign(Path(summary["state_dir"])))))
+
+
+@app.command()
+def report(
+    campaign: Annotated[Path, Argument(metavar="CONFIG|STATE_DIR")],
+    json: o.Json = False,
+) -> None:
+    """Show each attempt of a campaign, with its interval against zero."""
+    from geode_sandbox.cli.crucible_report import campaign_lines
+    from geode_sandbox.experiments.report import read_campaign
+
+    found = read_campaign(campaign)
+    print_json(asdict(found)) if json else say("\n".join(campaign_lines(found)))
+
+
+@app.command()
+def seal(
+    attempt: Annotated[Path, Option(metavar="DIR", help="The folder of the last KEEP.")],
+    pack: Annotated[Path, Option(metavar="FILE", help="A JSON list of unseen tasks.")],
+    json: o.Json = False,
+) -> None:
+    """Test a kept attempt once on unseen tasks, which spends them. Prints the decision as JSON."""
+    from geode_sandbox.cli.driving import drive
+    from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.experiments import seal as sealing
+
+    with Progress(calls=False) as progress:
+        decision = drive(sealing.seal(attempt, pack, progress))
+    print_json(decision.to_json())
+    if not json:
+        complain(f"{decision.decision}. {_SEALED[decision.decision]}")
+
+
+@app.command()
+def decide(
+    contract: Annotated[Path, Option(metavar="FILE", help="The frozen contract.")],
+    baseline: Annotated[Path, Option(metavar="FILE", help="The baseline's evidence.")],
+    candidate: Annotated[Path, Option(metavar="FILE", help="The candidate's evidence.")],
+    json: o.Json = False,
+) -> None:
+    """Give the verdict that three files lead to. It reads nothing else."""
+    from geode_sandbox.crucible import decision
+    from geode_sandbox.crucible.contract import Contract
+    from geode_sandbox.crucible.evidence import Evidence
+    from geode_sandbox.experiments.files import read_document
+
+    try:
+        rules = read_document(Contract, contract)
+        arms = read_document(Evidence, baseline), read_document(Evidence, candidate)
+    except UsageError as error:
+        # With --json, whatever is on stdout is a verdict.
+        complain(f"Error: {error}")
+        raise typer.Exit(error.exit_code) from error
+    verdict = decision.decide(rules, *arms)
+    if json:
+        return print_json(verdict.to_json())
+    from geode_sandbox.cli.crucible_report import verdict_lines
+
+    return say("\n".join(verdict_lines(verdict)))

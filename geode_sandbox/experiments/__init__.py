@@ -1,0 +1,1 @@
+"""Running Crucible: campaigns, their producers and assays, and the sealed test."""

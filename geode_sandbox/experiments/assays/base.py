@@ -1,0 +1,69 @@
+"""What a campaign asks of an assay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.events import Observer
+from geode_sandbox.crucible.contract import Plan, Task
+from geode_sandbox.crucible.evidence import NO_USAGE, Row, Usage
+from geode_sandbox.crucible.documents import format_json
+from geode_sandbox.crucible.records import FailureCode
+from geode_sandbox.experiments.config import ListedTask
+
+TIMEOUT = "evaluator_timeout"
+
+
+@dataclass(frozen=True)
+class Order:
+    plan: Plan
+    directives: str
+    """The text of the arm's policy file."""
+    seconds: float
+    folder: Path
+    """For the assay's own logs. It does not exist yet."""
+    emit: Observer
+
+
+@dataclass(frozen=True)
+class Result:
+    raw: bytes
+    rows: list[Row]
+    """An arm that failed may have stopped early."""
+    usage: Usage
+    failure_class: str | None = None
+    codes: frozenset[FailureCode] = frozenset()
+    """Feedback that the rows alone do not give."""
+
+
+def unmeasured(failure_class: str, why: str) -> Result:
+    note = {"schema": "geode-sandbox.unmeasured-arm.v1", "reason": failure_class, "note": why}
+    return Result(format_json(note), [], NO_USAGE, failure_class)
+
+
+class Assay(Protocol):
+    policy_path: str
+    normal_end: str
+
+    async def prepare(self, emit: Observer) -> None:
+        """Refuse now whatever would fail every trial, such as a missing key."""
+
+    async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
+        """Each task with its content's digest, and its family."""
+
+    def check_tasks(self, tasks: Sequence[Task]) -> None:
+        """Refuse if a task's content is no longer what was identified."""
+
+    async def run(self, order: Order) -> Result: ...
+
+
+def require_as_listed(listed: Sequence[ListedTask], tasks: Sequence[Task], source: object) -> None:
+    for given, task in zip(listed, tasks, strict=True):
+        for key, value in given.model_dump().items():
+            if value != getattr(task, key):
+                raise UsageError(
+                    f"{source}: the {key} of {task.task_id!r} is {getattr(task, key)}, and not "
+                    "the one given. Correct it, or leave it out."
+                )

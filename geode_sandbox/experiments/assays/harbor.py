@@ -1,0 +1,116 @@
+"""The Harbor assay: each trial is an ordinary trial of `bench`, in a container of its own."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.job_folder import Trial, TaskEntry, read_tries
+from geode_sandbox.bench.jobs import run_job
+from geode_sandbox.bench.runner import Standing
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.bench.tasks import load_task
+from geode_sandbox.config.policy import load_policy
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.events import Observer, Working
+from geode_sandbox.crucible.contract import RelativePath, Task
+from geode_sandbox.crucible.documents import Part, Positive, Text, checked
+from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result
+from geode_sandbox.experiments.assays.harbor_results import failure_of, read_trials
+from geode_sandbox.experiments.config import ListedTask
+from geode_sandbox.experiments.pricing import check_model
+from geode_sandbox.experiments.trees import folder_digest
+from geode_sandbox.models.base import Effort
+from geode_sandbox.sandbox.workspace.paths import stays_inside
+from geode_sandbox.store.journal import read_journal
+from geode_sandbox.store.state import open_state
+
+SCHEMA = "geode-sandbox.harbor-assay.v1"
+
+
+class _Settings(Part, frozen=True):
+    policy_path: RelativePath
+    model: Text
+    provider: Text | None = None
+    """Where `model` does not start with it."""
+    base_url: Text | None = None
+    effort: Effort = "high"
+    max_turns: Positive = 50
+    timeout_multiplier: float = Field(1.0, gt=0, le=1000)
+    network: Literal["allowlist", "open"] = "allowlist"
+    permissions: dict[str, Any] = {}
+    """Changes to the `benchmark` policy. They are here, and not in a file, to be in the hash."""
+    image_map: dict[Text, Text] = {}
+    parallel: int = Field(4, ge=1, le=256)
+
+
+class HarborAssay:
+    normal_end = "agent_stop"
+
+    def __init__(self, settings: dict[str, Any], harness: Path) -> None:
+        own = self._settings = checked(_Settings, settings, "assay_config")
+        self._harness, self.policy_path = harness, own.policy_path
+        self._model = f"{own.provider}/{own.model}" if own.provider else own.model
+        try:
+            policy = load_policy("benchmark").overridden(own.permissions)
+            self._policy = policy.overridden({"network": {"mode": own.network}})
+        except UsageError as error:
+            reason = str(error).removeprefix("The options: ")
+            raise UsageError(f"assay_config.permissions: {reason}") from error
+        if self._policy.container.user == "sandbox":
+            raise UsageError("assay_config.permissions: a task runs as its image's user.")
+
+    async def prepare(self, emit: Observer) -> None:
+        await check_model(self._model, self._settings.base_url, emit)
+
+    async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
+        emit(Working("Reading the tasks"))
+        tasks, settings = [], self._job_settings("", 1)
+        for each in listed:
+            name, folder = each.task_id, self._harness / each.task_id
+            if not stays_inside(name) or not folder.is_dir():
+                raise UsageError(f"task_id: {name!r} is not the path of a folder in {self._harness}.")
+            try:
+                load_task(folder, settings)
+            except Invalid as error:
+                raise UsageError(f"task_id: {name!r} cannot be run. {error}") from error
+            digest = folder_digest(folder)
+            tasks.append(Task(task_id=name, family_id=each.family_id or name, content_sha256=digest))
+        return tasks
+
+    def check_tasks(self, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if folder_digest(self._harness / task.task_id) != task.content_sha256:
+                raise UsageError(f"content_sha256: the task {task.task_id!r} has been changed.")
+
+    async def run(self, order: Order) -> Result:
+        failure: str | None = None
+
+        def watch(standing: Standing, ended: Trial | None) -> None:
+            nonlocal failure
+            order.emit(Working(f"{len(standing.finished)} of {standing.total} trials"))
+            if ended and not failure and not limit.expired() and (failure := failure_of(ended)):
+                limit.reschedule(0)  # The arm is invalid, so more trials would only cost.
+
+        names = [task.task_id for task in order.plan.tasks]
+        entries = [TaskEntry(name=name, path=str(self._harness / name)) for name in names]
+        settings = self._job_settings(order.directives, order.plan.trials_per_task)
+        try:
+            async with asyncio.timeout(order.seconds) as limit:
+                await run_job(entries, order.folder, settings, watch)
+        except TimeoutError:
+            failure = failure or TIMEOUT
+        state, trials = open_state(), [trial for _, trial in read_tries(order.folder)]
+        timelines = (read_journal(state, "timeline", trial.session or "") for trial in trials)
+        return read_trials(zip(trials, timelines, strict=True), self._policy.tools, failure)
+
+    def _job_settings(self, directives: str, trials: int) -> Settings:
+        own = self._settings
+        options = {"effort": own.effort, "max_turns": own.max_turns}
+        values = own.model_dump(include={"base_url", "timeout_multiplier", "image_map", "parallel"})
+        values |= {"model": self._model, "policy": self._policy, "attempts": trials, "retries": 0}
+        values["options"] = options | {"directives": directives.strip() or None}
+        return checked(Settings, values, "assay_config")

@@ -1,0 +1,156 @@
+"""One attempt: propose, import, freeze the contract, check, measure, check again, decide."""
+
+import asyncio
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.core.errors import CallFailed, GeodeError, UsageError
+from geode_sandbox.core.events import Working
+from geode_sandbox.crucible.contract import Contract
+from geode_sandbox.crucible.decision import Outcome, Verdict, decide
+from geode_sandbox.crucible.evidence import NO_USAGE, Usage
+from geode_sandbox.crucible.records import (
+    DUPLICATE,
+    INVALID_ATTEMPT,
+    NO_COMMIT,
+    OVER_CAMPAIGN_BUDGET,
+    Proposal,
+    Record,
+    Request,
+    fingerprint,
+    hints,
+    hints_from,
+    ref,
+)
+from geode_sandbox.experiments.candidates import check_limits, patch_id
+from geode_sandbox.experiments.files import write_once
+from geode_sandbox.experiments.measuring import Measurement
+from geode_sandbox.experiments.repository import Move
+from geode_sandbox.experiments.starting import Setting
+
+
+class Attempt:
+    def __init__(self, setting: Setting, request: Request, folder: Path) -> None:
+        self.hints: dict[str, Any] | None = None
+        """For the next producer."""
+        self._setting, self._request, self._folder = setting, request, folder
+        self._lab, self._repository = setting.lab, setting.lab.repository
+        self._name = request.campaign_id, request.attempt_id
+        self._began = time.monotonic()
+        # Each is set when the attempt gets that far.
+        self._charged: Usage | None = None
+        self._proposal: Proposal | None = None
+        self._contract: Contract | None = None
+        self._measurement: Measurement | None = None
+        self._verdict: Verdict | None = None
+
+    async def run(self, previous_record_id: str | None) -> Record:
+        write_once(self._folder / "request.json", self._request)
+        outcome: Outcome
+        try:
+            outcome, reasons = await self._judge(self._freeze(await self._propose()))
+        except (GeodeError, OSError) as error:
+            outcome, reasons = "INVALID", [INVALID_ATTEMPT]
+            cause = {"error_type": type(error).__name__, "message": str(error)}
+            write_once(self._folder / "error.json", {"schema": "crucible.attempt-error.v1", **cause})
+        if outcome == "KEEP" and self._overruns():
+            outcome, reasons = "REJECT", [OVER_CAMPAIGN_BUDGET]
+        return self._record(outcome, reasons, previous_record_id)
+
+    async def _propose(self) -> Proposal:
+        self._lab.emit(Working("Proposing a change"))
+        request = self._request
+        try:
+            async with asyncio.timeout(request.remaining_budget.wall_seconds):
+                proposal = await self._setting.producer.propose(request, self._charge)
+        except TimeoutError as error:
+            raise CallFailed("The producer used up the campaign's max_wall_seconds.") from error
+        finally:
+            self._charged = self._charged or NO_USAGE.lasting(self._elapsed)
+        self._charged = proposal.usage
+        write_once(self._folder / "candidate.json", proposal)
+        self._repository.move(
+            Move(ref("baselines", *self._name), request.parent_sha),
+            Move(ref("candidates", *self._name), proposal.candidate_sha),
+        )
+        self._proposal = proposal
+        if self._overruns():
+            raise UsageError("The producer used more than was left of the campaign's limits.")
+        return proposal
+
+    def _freeze(self, proposal: Proposal) -> Contract:
+        if (surface := proposal.mutation.surface) not in self._request.allowed_surfaces:
+            raise UsageError(f"The candidate's surface, {surface!r}, is not in allowed_surfaces.")
+        self._contract = Contract(
+            **self._setting.plan.model_dump(),
+            stage="train",
+            champion_ref=ref("baselines", *self._name),
+            baseline_sha=proposal.parent_sha,
+            candidate_sha=proposal.candidate_sha,
+            mutations=[proposal.mutation],
+        )
+        write_once(self._folder / "contract.json", self._contract)
+        return self._contract
+
+    async def _judge(self, contract: Contract) -> tuple[Outcome, list[str]]:
+        repository = self._repository
+        check_limits(repository, contract)
+        mark = ref("candidate-fingerprints", fingerprint(contract, patch_id(repository, contract)))
+        if repository.target(mark) != NO_COMMIT:
+            self.hints = hints(["duplicate_candidate"])
+            return "REJECT", [DUPLICATE]
+        with Measurement(self._lab, contract, self._folder) as self._measurement:
+            left = self._request.remaining_budget.wall_seconds - self._elapsed
+            arms = await self._measurement.run(min(left, contract.budget.max_wall_seconds))
+        verdict = decide(contract, *arms)
+        if verdict.verdict != "INVALID":
+            # Before the verdict is written, so that no crash can leave one that may be rolled again.
+            if repository.target(mark) != NO_COMMIT:
+                return "REJECT", [DUPLICATE]  # Another campaign measured it in the meantime.
+            repository.move(Move(mark, contract.candidate_sha))
+        write_once(self._folder / "verdict.json", verdict)
+        self._verdict = verdict
+        if verdict.metric.paired_improvement is not None:
+            normal_end, codes = self._lab.assay.normal_end, self._measurement.codes
+            self.hints = hints_from(contract, arms[1].rows, normal_end, codes)
+        return verdict.verdict, verdict.reasons
+
+    def _record(self, outcome: Outcome, reasons: list[str], previous: str | None) -> Record:
+        proposal, head = self._proposal, self._request.parent_sha
+        return Record(
+            kind="train_attempt",
+            component=f"geode_sandbox.experiments.producers.{self._setting.config.producer.kind}",
+            timestamp=datetime.now(UTC).isoformat().replace("+00:00", "Z"),
+            campaign_id=self._request.campaign_id,
+            attempt_id=self._request.attempt_id,
+            previous_record_id=previous,
+            proposal_id=proposal.id if proposal else None,
+            contract_id=self._contract.id if self._contract else None,
+            verdict_id=self._verdict.id if self._verdict else None,
+            baseline_ref=ref("baselines", *self._name) if proposal else None,
+            candidate_ref=ref("candidates", *self._name) if proposal else None,
+            outcome=outcome,
+            reasons=reasons,
+            search_head_before=head,
+            search_head_after=proposal.candidate_sha if proposal and outcome == "KEEP" else head,
+            usage=self._usage,
+            wall_seconds=self._elapsed,
+        )
+
+    def _charge(self, usage: Usage) -> None:
+        self._charged = usage
+
+    def _overruns(self) -> bool:
+        left, used = self._request.remaining_budget, self._usage.lasting(self._elapsed)
+        return any(value > getattr(left, key) for key, value in used)
+
+    @property
+    def _usage(self) -> Usage:
+        measured = self._measurement.usage if self._measurement else NO_USAGE
+        return (self._charged or NO_USAGE) + measured
+
+    @property
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._began

@@ -1,0 +1,73 @@
+"""An arm's own copy of its commit, written from git's objects with no hook or filter."""
+
+import os
+import shutil
+from collections.abc import Iterable
+from itertools import zip_longest
+from pathlib import Path
+
+from pygit2.enums import FileMode
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.crucible.contract import lies_in
+from geode_sandbox.crucible.hashing import tree_digest
+from geode_sandbox.experiments.repository import Repository
+from geode_sandbox.experiments.trees import files_in, paths_in
+from geode_sandbox.sandbox.workspace.paths import enters_git, stays_inside
+
+MAX_POLICY_BYTES = 256 * 1024
+
+
+class Checkout:
+    def __init__(self, repository: Repository, commit: str, folder: Path) -> None:
+        self._repository, self._folder = repository, folder
+        self._entries = repository.entries(commit)
+
+    def write(self) -> None:
+        self.remove()
+        self._folder.mkdir(parents=True)
+        # Links come last, so that nothing is written through one.
+        entries = sorted(self._entries.items(), key=lambda each: each[1].mode == FileMode.LINK)
+        for path, mode, content in self._repository.files(dict(entries)):
+            file = self._folder / path
+            if not stays_inside(path) or enters_git(path) or file.parent.resolve() != file.parent:
+                raise UsageError(f"{path!r} cannot be checked out safely. Rename it.")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            if mode == FileMode.LINK:
+                os.symlink(content, file)
+                continue
+            with open(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as out:
+                out.write(content)
+
+    def remove(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def require_clean(self) -> None:
+        on_disk = files_in(self._folder, paths_in(self._folder))
+        for found, wanted in zip_longest(on_disk, self._repository.files(self._entries)):
+            if found != wanted:
+                path = min(file.path for file in (found, wanted) if file)
+                raise UsageError(f"{self._folder / path} is not as its commit has it.")
+
+    def policy_text(self, path: str) -> str:
+        """All that the host takes from a checkout, and only as data."""
+        file = self._folder / path
+        if file.resolve() != file or not file.is_file():
+            raise UsageError(f"policy_path: {path} is not a plain file in the {self._folder.name}.")
+        if file.stat().st_size > MAX_POLICY_BYTES:
+            raise UsageError(f"policy_path: {path} is over {MAX_POLICY_BYTES // 1024} KiB.")
+        try:
+            return file.read_text("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise UsageError(f"policy_path: {path} is not UTF-8. Save it as UTF-8.") from error
+
+
+def evaluator_digest(repository: Repository, commit: str, places: Iterable[str]) -> str:
+    entries, chosen = repository.entries(commit), {}
+    for place in places:
+        for path, entry in entries.items():
+            if entry.mode == FileMode.LINK and (lies_in(path, place) or lies_in(place, path)):
+                raise UsageError(f"evaluator_paths: {path} is a symlink. Name its target instead.")
+            if lies_in(path, place):
+                chosen[path] = entry
+    return tree_digest(repository.files(dict(sorted(chosen.items()))))

@@ -1,0 +1,153 @@
+"""A campaign's config file."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pygit2
+from pydantic import AfterValidator, Field, model_validator
+
+from geode_sandbox.crucible.contract import Allowance, Contract, Paths, Rules
+from geode_sandbox.crucible.documents import (
+    Commit,
+    Digest,
+    Document,
+    Part,
+    Positive,
+    Text,
+    is_absent,
+)
+from geode_sandbox.crucible.records import Objective, ref
+from geode_sandbox.experiments.files import read_document
+
+MAX_TRIALS = 1_000_000
+
+_SEALED_WORDS = re.compile("SEALED|HELD_?OUT|TEST_?PACK", re.IGNORECASE)
+
+
+def _campaign_id(name: str) -> str:
+    is_plain = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}", name)
+    if not is_plain or not pygit2.reference_is_valid_name(ref(name)):
+        raise ValueError("it must be 1 to 64 letters, digits, '.', '_' or '-', and fit a git ref")
+    return name
+
+
+def _passable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("it must be a variable's name alone. Its value comes from this machine")
+    if _SEALED_WORDS.search(name):
+        raise ValueError(f"{name} could tell a producer about the sealed tasks. Leave it out")
+    return name
+
+
+def _path(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("a path cannot hold a NUL")
+    return text
+
+
+Place = Annotated[Text, AfterValidator(_path)]
+
+
+class InContainer(Part, frozen=True):
+    image: Text | None = Field(None, exclude_if=is_absent)
+    environment: list[Annotated[Text, AfterValidator(_passable)]] = []
+    allow: list[Text] = []
+    policy: Text = "untrusted"
+
+
+class CommandSettings(InContainer, frozen=True):
+    kind: Literal["command"]
+    argv: list[str] = Field(min_length=1)
+
+
+class AgentSettings(InContainer, frozen=True):
+    kind: Literal["agent"]
+    model: Text
+    base_url: Text | None = Field(None, exclude_if=is_absent)
+    max_turns: Positive = 30
+
+
+class ReplaySettings(Part, frozen=True):
+    kind: Literal["replay"]
+    source_attempt: Place
+    candidate_sha256: Digest
+    verdict_sha256: Digest
+    record_sha256: Digest
+    contract_sha256: Digest | None = Field(None, exclude_if=is_absent)
+
+
+class ListedTask(Part, frozen=True):
+    task_id: Text
+    family_id: Text | None = Field(None, exclude_if=is_absent)
+    content_sha256: Digest | None = Field(None, exclude_if=is_absent)
+
+
+class TrainPlan(Rules, frozen=True):
+    """The digests may be left out, to be worked out when the campaign starts."""
+
+    tasks: list[ListedTask] = Field(min_length=1)
+    evaluator_sha256: Digest | None = Field(None, exclude_if=is_absent)
+    harness_sha256: Digest | None = Field(None, exclude_if=is_absent)
+    task_pack_sha256: Digest | None = Field(None, exclude_if=is_absent)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_name_the_schema(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("schema") == Contract.SCHEMA:
+            return {key: value for key, value in values.items() if key != "schema"}
+        return values
+
+    @model_validator(mode="after")
+    def _can_be_measured(self) -> Self:
+        if self.promotion.primary_metric != "reward":
+            raise ValueError("promotion.primary_metric: the assays measure only 'reward'")
+        if unknown := set(self.row_vetoes) - {"safety", "tool_contract"}:
+            raise ValueError(f"vetoes: no assay checks {min(unknown)!r}")
+        if len(self.tasks) * self.trials_per_task > MAX_TRIALS:
+            raise ValueError(f"trials_per_task: times the tasks, it is over {MAX_TRIALS:,}")
+        return self
+
+
+class Limits(Allowance, frozen=True):
+    max_attempts: Positive
+    max_consecutive_invalid: Positive
+
+
+class Config(Document, frozen=True):
+    SCHEMA = "geode-sandbox.crucible-search.v1"
+    ID = "config_id"
+
+    campaign_id: Annotated[Text, AfterValidator(_campaign_id)]
+    repository: Place
+    initial_search_head_sha: Commit
+    harness_root: Place
+    state_dir: Place
+    allowed_surfaces: Paths
+    producer: CommandSettings | AgentSettings | ReplaySettings = Field(discriminator="kind")
+    train_plan: TrainPlan
+    limits: Limits
+    objective: Objective | None = Field(None, exclude_if=is_absent)
+
+    @model_validator(mode="after")
+    def _check_surfaces(self) -> Self:
+        for surface in self.allowed_surfaces:
+            self.train_plan.check_surface(surface, "allowed_surfaces")
+        return self
+
+
+def read_config(path: Path) -> Config:
+    """With every path made absolute, from the config's own folder."""
+
+    def whole(text: str) -> str:
+        return str((path.parent / Path(text).expanduser()).resolve())
+
+    values = read_document(Config, path).model_dump()
+    for key in ("repository", "harness_root", "state_dir"):
+        values[key] = whole(values[key])
+    producer = values["producer"]
+    if "source_attempt" in producer:
+        producer["source_attempt"] = whole(producer["source_attempt"])
+    elif producer["policy"].endswith(".toml"):
+        producer["policy"] = whole(producer["policy"])
+    return Config(**values)

@@ -1,0 +1,66 @@
+"""Reading and durably writing an experiment's files."""
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from geode_sandbox.config.private_files import replace_private
+from geode_sandbox.core.errors import StorageError, UsageError
+from geode_sandbox.crucible.documents import Document, format_json, parse_json
+
+MAX_BYTES = 256 * 2**20
+
+D = TypeVar("D", bound=Document)
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from error
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is over {MAX_BYTES // 2**20} MiB. Use fewer tasks or trials.")
+    return data
+
+
+def read_json(path: Path) -> Any:
+    return parse_json(read_bytes(path), path)
+
+
+def read_document(kind: type[D], path: Path) -> D:
+    return kind.parse(read_json(path), path)
+
+
+def write_once(path: Path, content: Document | dict[str, Any] | list[Any] | bytes) -> None:
+    """The file is whole or absent. Writing the same again, as a recovery does, changes nothing."""
+    value = content.to_json() if isinstance(content, Document) else content
+    data = value if isinstance(value, bytes) else format_json(value)
+    if not path.exists():
+        _make_folder(path.parent)
+        replace_private(path, data)
+    elif (old := read_bytes(path)) != data and parse_json(old, path) != value:
+        raise UsageError(f"{path} already holds something else, and is never written twice.")
+
+
+def append_line(path: Path, line: str) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(line + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _make_folder(folder: Path) -> None:
+    """A file outlives a power cut only if the folders above it do."""
+    if folder.is_dir():
+        return
+    _make_folder(folder.parent)
+    try:
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"{folder} cannot be made: {error.strerror}. Check the path.") from error
+    descriptor = os.open(folder.parent, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

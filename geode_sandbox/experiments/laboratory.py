@@ -1,0 +1,35 @@
+"""What every measurement needs, and the checks that come before the first one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.core.events import Observer, Working
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.experiments.assays.base import Assay
+from geode_sandbox.experiments.assays.catalog import open_assay
+from geode_sandbox.experiments.config import Config
+from geode_sandbox.experiments.repository import Repository
+from geode_sandbox.sandbox.engine import connect
+
+
+@dataclass(frozen=True)
+class Laboratory:
+    repository: Repository
+    harness: Path
+    assay: Assay
+    emit: Observer
+
+    @classmethod
+    def of(cls, config: Config, emit: Observer) -> "Laboratory":
+        harness = Path(config.harness_root)
+        assay = open_assay(config.train_plan, harness)
+        return cls(Repository(Path(config.repository)), harness, assay, emit)
+
+    async def prepare(self) -> None:
+        self.emit(Working("Checking the engine and the model"))
+        try:
+            await in_thread(lambda: connect().facts)
+            await self.assay.prepare(self.emit)
+        except EngineError as error:
+            raise UsageError(f"Nothing was started. {error}") from error

@@ -1,0 +1,64 @@
+"""The marks of spent packs. They are in the git directory, where every work tree finds them."""
+
+import asyncio
+import fcntl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.events import Observer, Working
+from geode_sandbox.crucible.contract import Contract
+from geode_sandbox.crucible.documents import Digest, Document
+from geode_sandbox.crucible.sealing import SealedPlan
+from geode_sandbox.experiments.files import read_document, write_once
+
+
+class _Claim(Document, frozen=True):
+    SCHEMA = "geode-sandbox.sealed-pack-claim.v1"
+    ID = "claim_id"
+
+    plan: dict[str, Any]
+    contents: list[Digest]
+
+
+class Packs:
+    def __init__(self, git_folder: Path) -> None:
+        self._root = git_folder / "crucible" / "sealed-packs"
+
+    @asynccontextmanager
+    async def locked(self, emit: Observer) -> AsyncIterator[None]:
+        """For the whole of a seal, so a claim with no result always means that its seal died."""
+        self._root.parent.mkdir(exist_ok=True)
+        with open(f"{self._root}.lock", "wb") as lock:
+            while True:
+                try:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                except BlockingIOError:
+                    emit(Working("Waiting for another seal in this repository"))
+                    await asyncio.sleep(0.1)
+            yield
+
+    def folder(self, contract: Contract) -> Path:
+        return self._root / contract.task_pack_sha256
+
+    def spent_by(self, contract: Contract, bundle_id: str) -> SealedPlan | None:
+        """This same test's plan, if it has been run. Refuses tasks that another has used."""
+        contents = {task.content_sha256 for task in contract.tasks}
+        for path in sorted(self._root.glob("*/claim.json")):
+            claim = read_document(_Claim, path)
+            plan = SealedPlan.parse(claim.plan, path)
+            if (plan.test_contract_id, plan.bundle_id) == (contract.id, bundle_id):
+                return plan
+            if shared := contents.intersection(claim.contents):
+                raise UsageError(
+                    f"The pack is spent: {len(shared)} of its {len(contents)} tasks already tested "
+                    f"commit {plan.candidate_sha[:12]} under another plan. Use fresh tasks."
+                )
+        return None
+
+    def spend(self, plan: SealedPlan, contract: Contract) -> None:
+        claim = _Claim(plan=plan.to_json(), contents=[t.content_sha256 for t in contract.tasks])
+        write_once(self.folder(contract) / "claim.json", claim)

@@ -1,0 +1,107 @@
+"""Our own agent as the producer. It edits the surface, and we commit what it left there."""
+
+import json
+import re
+import time
+
+from geode_sandbox.core.errors import CallFailed
+from geode_sandbox.crucible.contract import Mutation
+from geode_sandbox.crucible.evidence import Usage
+from geode_sandbox.crucible.records import Proposal, Request, answer
+from geode_sandbox.experiments.config import AgentSettings
+from geode_sandbox.experiments.pricing import check_model
+from geode_sandbox.experiments.producers.base import Charge
+from geode_sandbox.experiments.producers.workbench import Workbench, script
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.text import printable
+
+_MAX_HYPOTHESIS = 1000
+_OBJECTIVE = "Make the agent pass more of its tasks."
+_TASK = """\
+{policy_path} is added to the system prompt of another agent. Make one change that should make \
+that agent better. It will be measured against the present version on tasks that you cannot see, \
+and then once more on tasks that nobody has seen, so only general advice can help.
+
+Objective: {objective}
+
+Edit files in one of these places only: {surfaces}. Add and delete at most {lines} lines in all. \
+Do not commit.
+
+What failed in the last measurement: {feedback}
+
+End with one sentence that says what you changed and why it should help."""
+
+# Prints the number of the first surface that has changed, and a commit of that surface alone.
+_COMMIT = """
+parent=$1 message=$2 number=0; shift 2
+git reset --quiet "$parent"
+for surface; do
+    git add --all -- "$surface" 2> /dev/null || true
+    if ! git diff --cached --quiet; then
+        echo $number "$(git commit-tree -p "$parent" -m "$message" "$(git write-tree)")"
+        exit
+    fi
+    number=$((number + 1))
+done
+echo "the agent changed no allowed surface"; exit 1
+"""
+
+
+class AgentProducer:
+    def __init__(
+        self, settings: AgentSettings, workbench: Workbench, brief: dict[str, str], emit: Observer
+    ) -> None:
+        """`brief` holds `policy_path`, and the most `lines` that may change."""
+        self._settings, self._workbench, self._brief, self._emit = settings, workbench, brief, emit
+        self._is_priced = False
+
+    async def prepare(self, head: str) -> None:
+        settings = self._settings
+        self._is_priced = await check_model(settings.model, settings.base_url, self._emit)
+        await self._workbench.prepare(head)
+
+    async def propose(self, request: Request, charge: Charge) -> Proposal:
+        settings, left, began = self._settings, request.remaining_budget, time.monotonic()
+        async with self._workbench.open(
+            request,
+            model=settings.model,
+            base_url=settings.base_url,
+            max_turns=min(settings.max_turns, left.calls),
+            budget=left.cost_usd if self._is_priced else None,
+        ) as session:
+            try:
+                await session.run(self._task(request))
+            finally:
+                run = session.last_run
+                usage = Usage(
+                    wall_seconds=time.monotonic() - began,
+                    calls=run.rounds,
+                    tokens=run.usage.input_tokens + run.usage.output_tokens,
+                    cost_usd=run.cost_usd or 0,
+                )
+                charge(usage)
+            if run.status != "completed":
+                raise CallFailed(f"The agent ended with {run.status}. {run.error or ''}".strip())
+            words = printable(run.answer).split()
+            hypothesis = " ".join(words)[:_MAX_HYPOTHESIS] or "The agent gave no hypothesis."
+            arguments = request.parent_sha, hypothesis, *request.allowed_surfaces
+            said = await script(session, "Committing the change", _COMMIT, *arguments)
+            surface, commit = _surface_and_commit(said, request)
+            await self._workbench.take(session, commit, request.parent_sha)
+        return answer(request, commit, Mutation(surface=surface, hypothesis=hypothesis), usage)
+
+    def _task(self, request: Request) -> str:
+        return _TASK.format(
+            **self._brief,
+            objective=request.objective or _OBJECTIVE,
+            surfaces=", ".join(request.allowed_surfaces),
+            feedback=json.dumps(request.feedback) if request.feedback else "not measured",
+        )
+
+
+def _surface_and_commit(said: str, request: Request) -> tuple[str, str]:
+    """The agent could have set up git to say anything."""
+    found = re.search(r"^(\d{1,6}) ([0-9a-f]{40})$", said, re.MULTILINE)
+    if not found or int(found[1]) >= len(request.allowed_surfaces):
+        raise CallFailed("Committing the change gave no commit.")
+    return request.allowed_surfaces[int(found[1])], found[2]

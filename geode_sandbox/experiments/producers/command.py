@@ -1,0 +1,35 @@
+"""The operator's own program as the producer."""
+
+from geode_sandbox.core.errors import CallFailed
+from geode_sandbox.crucible.documents import parse_json
+from geode_sandbox.crucible.records import Proposal, Request
+from geode_sandbox.experiments.config import CommandSettings
+from geode_sandbox.experiments.producers.base import Charge
+from geode_sandbox.experiments.producers.workbench import OUTPUT, Workbench, require_ok, script
+from geode_sandbox.experiments.tail import Tail
+
+_MAX_OUTPUT_BYTES = 2**20
+_TAIL_BYTES = 4096
+_IS_PLAIN = '[[ -f $1 && ! -L $1 ]] || { echo "$1 is not a regular file"; exit 1; }'
+
+
+class CommandProducer:
+    def __init__(self, settings: CommandSettings, workbench: Workbench) -> None:
+        self._argv, self._workbench = settings.argv, workbench
+
+    async def prepare(self, head: str) -> None:
+        await self._workbench.prepare(head)
+
+    async def propose(self, request: Request, charge: Charge) -> Proposal:
+        tail = Tail(_TAIL_BYTES)
+        async with self._workbench.open(request) as session:
+            result = await session.exec(*self._argv, stdout=tail.add, stderr=tail.add)
+            require_ok(result, "The producer", tail.data.decode(errors="replace") + result.output)
+            await script(session, "Reading CRUCIBLE_CANDIDATE_OUTPUT", _IS_PLAIN, OUTPUT)
+            source, data = "The producer's output", await session.read_bytes(OUTPUT, _MAX_OUTPUT_BYTES)
+            proposal = Proposal.parse(parse_json(data, source), source)
+            charge(proposal.usage)
+            if wrong := proposal.mismatches(request):
+                raise CallFailed(f"{source}: {wrong[0]} is not the request's.")
+            await self._workbench.take(session, proposal.candidate_sha, request.parent_sha)
+        return proposal

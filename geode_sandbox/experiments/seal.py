@@ -1,0 +1,160 @@
+"""Testing one kept attempt, once, on tasks that the search never saw."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import RootModel
+
+from geode_sandbox.config.private_files import replace_private
+from geode_sandbox.core.errors import EngineError, GeodeError, StorageError, UsageError
+from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.crucible.contract import Contract
+from geode_sandbox.crucible.decision import Verdict
+from geode_sandbox.crucible.documents import checked, format_json
+from geode_sandbox.crucible.evidence import Evidence
+from geode_sandbox.crucible.lineage import Bundle, Lineage
+from geode_sandbox.crucible.records import NO_COMMIT, Intent, Proposal, Record, Request, head_move, ref
+from geode_sandbox.crucible.sealing import (
+    UNVERIFIED,
+    Decision,
+    SealedPlan,
+    attest,
+    attest_failure,
+    conclude,
+    sealed_contract,
+)
+from geode_sandbox.experiments.assays.base import require_as_listed
+from geode_sandbox.experiments.config import Config, ListedTask
+from geode_sandbox.experiments.files import read_document, read_json, write_once
+from geode_sandbox.experiments.laboratory import Laboratory
+from geode_sandbox.experiments.measuring import Measurement
+from geode_sandbox.experiments.moves import carry_out
+from geode_sandbox.experiments.packs import Packs
+from geode_sandbox.experiments.repository import Move, RefConflict, Repository
+
+
+async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
+    attempt = attempt.resolve()
+    listed = checked(RootModel[list[ListedTask]], read_json(pack), pack).root
+    lineage, config = _read_attempt(attempt)
+    bundle, lab = lineage.bundle(), Laboratory.of(config, emit)
+    packs = Packs(lab.repository.common_folder)
+    async with packs.locked(emit):
+        _require_kept(lab.repository, lineage.record, attempt)
+        contract = await _test_contract(lab, lineage.contract, listed, pack)
+        folder = attempt / "sealed" / contract.task_pack_sha256[:12]
+        if plan := packs.spent_by(contract, bundle.id):
+            emit(Notice("This test has already been run, so no task was run again."))
+        else:
+            plan = _plan(lab.repository, bundle, contract)
+            await _test(lab, packs, plan, contract, folder)
+        decision = conclude(plan, contract, _attestation(lab.repository, plan))
+        write_once(attempt / "train.bundle.json", bundle)
+        write_once(folder / "test.contract.json", contract)
+        write_once(folder / "plan.json", plan)
+        replace_private(folder / "decision.json", format_json(decision.to_json()))
+        if decision.decision == "ELIGIBLE":
+            carry_out(lab.repository, _promotion(plan, decision), packs.folder(contract), "eligible-ref")
+    return decision
+
+
+def _read_attempt(folder: Path) -> tuple[Lineage, Config]:
+    record = read_document(Record, folder / "record.json")
+    if record.outcome != "KEEP":
+        raise UsageError(f"The outcome of {folder} is {record.outcome}. Only a KEEP can be sealed.")
+    lineage = Lineage(
+        read_document(Request, folder / "request.json"),
+        read_document(Proposal, folder / "candidate.json"),
+        read_document(Contract, folder / "contract.json"),
+        read_document(Evidence, folder / "baseline.attested.json"),
+        read_document(Evidence, folder / "candidate.attested.json"),
+        read_document(Verdict, folder / "verdict.json"),
+        record,
+    )
+    config = read_document(Config, path := folder.parent.parent / "config.json")
+    rules = config.train_plan.model_dump()
+    if config.id != lineage.request.config_id or rules != lineage.contract.model_dump(include={*rules}):
+        raise UsageError(f"{path}: config_id or train_plan is not the attempt's. Restore the file.")
+    return lineage, config
+
+
+def _require_kept(repository: Repository, record: Record, attempt: Path) -> None:
+    """First finishes a move of the head that a crash cut short."""
+    move = head_move(record)
+    try:
+        carry_out(repository, move, attempt, "search-ref")
+        for name in filter(None, (move.ref, move.witness_ref)):
+            repository.expect(name, move.new_sha)
+    except RefConflict as error:
+        raise UsageError(f"Only a campaign's last KEEP can be sealed. {error}") from error
+
+
+async def _test_contract(
+    lab: Laboratory, train: Contract, listed: list[ListedTask], pack: Path
+) -> Contract:
+    try:
+        tasks = await lab.assay.identify(listed, lab.emit)
+    except EngineError as error:
+        raise UsageError(f"Nothing was started. {error}") from error
+    require_as_listed(listed, tasks, pack)
+    return sealed_contract(train, tasks, pack)
+
+
+def _plan(repository: Repository, bundle: Bundle, contract: Contract) -> SealedPlan:
+    rule, eligible = contract.promotion, ref("eligible", bundle.campaign_id)
+    if repository.target(ref("attestations", contract.task_pack_sha256)) != NO_COMMIT:
+        raise UsageError("The pack is spent: the repository holds its result. Use fresh tasks.")
+    if len(contract.tasks) < rule.minimum_tasks or contract.family_count < rule.minimum_families:
+        raise UsageError(
+            f"The pack would be spent on a certain REJECT: minimum_tasks is {rule.minimum_tasks} "
+            f"and minimum_families is {rule.minimum_families}. Add tasks to it."
+        )
+    return SealedPlan(
+        bundle_id=bundle.id,
+        test_contract_id=contract.id,
+        test_task_pack_sha256=contract.task_pack_sha256,
+        baseline_sha=contract.baseline_sha,
+        candidate_sha=contract.candidate_sha,
+        eligible_ref=eligible,
+        expected_old_sha=repository.target(eligible),
+        wall_timeout_seconds=contract.budget.max_wall_seconds,
+        max_infra_retries=0,
+    )
+
+
+async def _test(
+    lab: Laboratory, packs: Packs, plan: SealedPlan, contract: Contract, folder: Path
+) -> None:
+    await lab.prepare()
+    with Measurement(lab, contract, folder) as measurement:
+        packs.spend(plan, contract)  # All that could refuse has passed, and no task has run.
+        result: dict[str, Any]
+        try:
+            result = attest(plan, contract, await measurement.run(plan.wall_timeout_seconds))
+        except (GeodeError, OSError) as error:
+            lab.emit(Notice(str(error)))
+            result = attest_failure(plan, _failure_class(error))
+        blob = lab.repository.git("hash-object", "-w", "--stdin", stdin=format_json(result))
+        lab.repository.move(Move(ref("attestations", contract.task_pack_sha256), blob.decode().strip()))
+
+
+def _failure_class(error: Exception) -> str:
+    if isinstance(error, OSError | StorageError):
+        return "evaluator_io_error"
+    return "transport_interrupted" if isinstance(error, EngineError) else UNVERIFIED
+
+
+def _attestation(repository: Repository, plan: SealedPlan) -> bytes | None:
+    blob = repository.target(ref("attestations", plan.test_task_pack_sha256))
+    found = None if blob == NO_COMMIT else repository.objects.get(blob)
+    return None if found is None else found.read_raw()
+
+
+def _promotion(plan: SealedPlan, decision: Decision) -> Intent:
+    return Intent(
+        ref=plan.eligible_ref,
+        expected_old_sha=plan.expected_old_sha,
+        new_sha=plan.candidate_sha,
+        subject_id=decision.id,
+        witness_ref=None,
+    )
