@@ -13,6 +13,7 @@ from geode_sandbox.cli import audit, changes, policies, recovery, running, secre
 from geode_sandbox.cli.bench import app as bench
 from geode_sandbox.cli.bench_reports import compare, report
 from geode_sandbox.cli.chat.command import chat
+from geode_sandbox.cli.crucible import app as crucible
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
@@ -73,6 +74,7 @@ app.command()(trust.trust)
 app.add_typer(images, name="images")
 app.command()(doctor)
 app.command()(serve)
+app.add_typer(crucible, name="crucible")
 
 
 def _show_version(wanted: bool) -> None:

@@ -178,9 +178,9 @@ class Session:
         size = memoryview(data).nbytes  # The `len` of an array counts its items.
         return await self._transfer("write_bytes", path=path, size=size, data=bytes(data))
 
-    async def read_bytes(self, path: str) -> bytes:
-        gathered = _Gathered(MAX_READ_BYTES, "Use `download`.")
-        await self._transfer("read_bytes", path=path, limit=MAX_READ_BYTES, sink=gathered.add)
+    async def read_bytes(self, path: str, limit: int = MAX_READ_BYTES) -> bytes:
+        gathered = _Gathered(limit, "Use `download`.")
+        await self._transfer("read_bytes", path=path, limit=limit, sink=gathered.add)
         return gathered.value()
 
     async def upload(self, source: StrPath, path: str) -> CallResult:
