@@ -19,7 +19,7 @@ def campaign_lines(campaign: "CampaignReport") -> list[str]:
     cost = sum(attempt.cost_usd for attempt in attempts)
     lines = [
         f"{campaign.campaign_id}: {counted(len(attempts), 'attempt')}, ${cost:.2f}, {ending}.",
-        f"Gain over the parent, with a one-sided {campaign.confidence_level * 100:g}% bound on each side:",
+        f"Gain over the parent. Each bound is one-sided, at {campaign.confidence_level * 100:g}%.",
         f"\n{'':27}{'-1':<{_HALF_WIDTH}}0{'+1':>{_HALF_WIDTH}}",
     ]
     for attempt in attempts:

@@ -54,7 +54,9 @@ class Attempt:
         except (GeodeError, OSError) as error:
             outcome, reasons = "INVALID", [INVALID_ATTEMPT]
             cause = {"error_type": type(error).__name__, "message": str(error)}
-            write_once(self._folder / "error.json", {"schema": "crucible.attempt-error.v1", **cause})
+            write_once(
+                self._folder / "error.json", {"schema": "crucible.attempt-error.v1", **cause}
+            )
         if outcome == "KEEP" and self._overruns():
             outcome, reasons = "REJECT", [OVER_CAMPAIGN_BUDGET]
         return self._record(outcome, reasons, previous_record_id)
@@ -106,7 +108,7 @@ class Attempt:
             arms = await self._measurement.run(min(left, contract.budget.max_wall_seconds))
         verdict = decide(contract, *arms)
         if verdict.verdict != "INVALID":
-            # Before the verdict is written, so that no crash can leave one that may be rolled again.
+            # Before the verdict is written, so no crash leaves one that may be rolled again.
             if repository.target(mark) != NO_COMMIT:
                 return "REJECT", [DUPLICATE]  # Another campaign measured it in the meantime.
             repository.move(Move(mark, contract.candidate_sha))

@@ -51,8 +51,8 @@ Place = Annotated[Text, AfterValidator(_path)]
 
 class InContainer(Part, frozen=True):
     image: Text | None = Field(None, exclude_if=is_absent)
-    environment: list[Annotated[Text, AfterValidator(_passable)]] = []
-    allow: list[Text] = []
+    environment: list[Annotated[Text, AfterValidator(_passable)]] = Field(default_factory=list)
+    allow: list[Text] = Field(default_factory=list)
     policy: Text = "untrusted"
 
 

@@ -9,7 +9,6 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.crucible.comparison import can_be_beaten
 from geode_sandbox.crucible.contract import Contract
-from geode_sandbox.crucible.documents import format_json
 from geode_sandbox.crucible.evidence import (
     ARMS,
     NO_USAGE,

@@ -77,7 +77,9 @@ def read_attempt(folder: Path) -> AttemptReport:
             report.baseline_mean, report.candidate_mean, interval = found
             report.improvement, report.lower_bound, report.upper_bound = interval
         elif record.outcome == "INVALID":
-            report.cause = next((f"{a.arm}: {a.failure_class}" for a in arms if a.failure_class), None)
+            report.cause = next(
+                (f"{a.arm}: {a.failure_class}" for a in arms if a.failure_class), None
+            )
     return report
 
 

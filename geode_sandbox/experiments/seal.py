@@ -13,7 +13,15 @@ from geode_sandbox.crucible.decision import Verdict
 from geode_sandbox.crucible.documents import checked, format_json
 from geode_sandbox.crucible.evidence import Evidence
 from geode_sandbox.crucible.lineage import Bundle, Lineage
-from geode_sandbox.crucible.records import NO_COMMIT, Intent, Proposal, Record, Request, head_move, ref
+from geode_sandbox.crucible.records import (
+    NO_COMMIT,
+    Intent,
+    Proposal,
+    Record,
+    Request,
+    head_move,
+    ref,
+)
 from geode_sandbox.crucible.sealing import (
     UNVERIFIED,
     Decision,
@@ -54,7 +62,9 @@ async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
         write_once(folder / "plan.json", plan)
         replace_private(folder / "decision.json", format_json(decision.to_json()))
         if decision.decision == "ELIGIBLE":
-            carry_out(lab.repository, _promotion(plan, decision), packs.folder(contract), "eligible-ref")
+            carry_out(
+                lab.repository, _promotion(plan, decision), packs.folder(contract), "eligible-ref"
+            )
     return decision
 
 
@@ -73,7 +83,9 @@ def _read_attempt(folder: Path) -> tuple[Lineage, Config]:
     )
     config = read_document(Config, path := folder.parent.parent / "config.json")
     rules = config.train_plan.model_dump()
-    if config.id != lineage.request.config_id or rules != lineage.contract.model_dump(include={*rules}):
+    if config.id != lineage.request.config_id or rules != lineage.contract.model_dump(
+        include={*rules}
+    ):
         raise UsageError(f"{path}: config_id or train_plan is not the attempt's. Restore the file.")
     return lineage, config
 
@@ -135,7 +147,9 @@ async def _test(
             lab.emit(Notice(str(error)))
             result = attest_failure(plan, _failure_class(error))
         blob = lab.repository.git("hash-object", "-w", "--stdin", stdin=format_json(result))
-        lab.repository.move(Move(ref("attestations", contract.task_pack_sha256), blob.decode().strip()))
+        lab.repository.move(
+            Move(ref("attestations", contract.task_pack_sha256), blob.decode().strip())
+        )
 
 
 def _failure_class(error: Exception) -> str:

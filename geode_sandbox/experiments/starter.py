@@ -20,7 +20,7 @@ from geode_sandbox.experiments.files import write_once
 from geode_sandbox.experiments.laboratory import Laboratory
 from geode_sandbox.experiments.repository import Repository
 from geode_sandbox.experiments.starting import check_places
-from geode_sandbox.experiments.trees import folder_digest, harness_digest, paths_in
+from geode_sandbox.experiments.trees import folder_digest, harness_digest
 from geode_sandbox.sandbox.workspace.paths import find_work_tree
 from geode_sandbox.supervisor.options import default_model, given
 

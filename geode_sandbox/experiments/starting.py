@@ -51,7 +51,7 @@ async def set_up(path: Path, emit: Observer) -> Setting:
     plan = await _pin(config, lab, digests)
     producer = _producer(config, plan, lab)
     await producer.prepare(config.initial_search_head_sha)
-    resolved = Config(**config.model_dump() | {"train_plan": plan.model_dump()})
+    resolved = checked(Config, config.model_dump() | {"train_plan": plan.model_dump()}, path)
     return Setting(resolved, plan, lab, producer)
 
 

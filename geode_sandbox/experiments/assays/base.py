@@ -8,8 +8,8 @@ from typing import Protocol
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Observer
 from geode_sandbox.crucible.contract import Plan, Task
-from geode_sandbox.crucible.evidence import NO_USAGE, Row, Usage
 from geode_sandbox.crucible.documents import format_json
+from geode_sandbox.crucible.evidence import NO_USAGE, Row, Usage
 from geode_sandbox.crucible.records import FailureCode
 from geode_sandbox.experiments.config import ListedTask
 

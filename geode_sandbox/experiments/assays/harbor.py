@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from geode_sandbox.bench.failures import Invalid
-from geode_sandbox.bench.job_folder import Trial, TaskEntry, read_tries
+from geode_sandbox.bench.job_folder import TaskEntry, Trial, read_tries
 from geode_sandbox.bench.jobs import run_job
 from geode_sandbox.bench.runner import Standing
 from geode_sandbox.bench.settings import Settings
@@ -41,9 +41,9 @@ class _Settings(Part, frozen=True):
     max_turns: Positive = 50
     timeout_multiplier: float = Field(1.0, gt=0, le=1000)
     network: Literal["allowlist", "open"] = "allowlist"
-    permissions: dict[str, Any] = {}
+    permissions: dict[str, Any] = Field(default_factory=dict)
     """Changes to the `benchmark` policy. They are here, and not in a file, to be in the hash."""
-    image_map: dict[Text, Text] = {}
+    image_map: dict[Text, Text] = Field(default_factory=dict)
     parallel: int = Field(4, ge=1, le=256)
 
 
@@ -72,13 +72,17 @@ class HarborAssay:
         for each in listed:
             name, folder = each.task_id, self._harness / each.task_id
             if not stays_inside(name) or not folder.is_dir():
-                raise UsageError(f"task_id: {name!r} is not the path of a folder in {self._harness}.")
+                raise UsageError(
+                    f"task_id: {name!r} is not the path of a folder in {self._harness}."
+                )
             try:
                 load_task(folder, settings)
             except Invalid as error:
                 raise UsageError(f"task_id: {name!r} cannot be run. {error}") from error
             digest = folder_digest(folder)
-            tasks.append(Task(task_id=name, family_id=each.family_id or name, content_sha256=digest))
+            tasks.append(
+                Task(task_id=name, family_id=each.family_id or name, content_sha256=digest)
+            )
         return tasks
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:

@@ -47,7 +47,7 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 class _Speaker(Part, frozen=True):
     provider: Literal["anthropic", "openai", "zai", "openrouter", "local"]
     base_url: Text | None = None
-    llm_args: dict[str, Any] = {}
+    llm_args: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def model_name(self) -> str:
@@ -192,7 +192,9 @@ class Tau2Assay:
         files = f"{_FOLDER}/driver.py", f"{_FOLDER}/job.json"
         await session.upload(Path(__file__).with_name("tau2_driver.py"), files[0])
         await session.write_bytes(files[1], format_json(job))
-        ended = await session.exec("python", *files, timeout=seconds, stdout=log.add, stderr=log.add)
+        ended = await session.exec(
+            "python", *files, timeout=seconds, stdout=log.add, stderr=log.add
+        )
         return ended, log.data + ended.output.encode()
 
     def _policy(self) -> Policy:
@@ -202,7 +204,9 @@ class Tau2Assay:
             if os.environ.get(variable := PROVIDERS[each.provider].key_variable):
                 secrets.setdefault(variable, {"hosts": []})["hosts"].append(each.address[1])
         hosts = sorted({each.address[1] for each in self._speakers.values()})
-        return load_policy("untrusted").overridden({"network": {"allow": hosts}, "secrets": secrets})
+        return load_policy("untrusted").overridden(
+            {"network": {"allow": hosts}, "secrets": secrets}
+        )
 
     def _arguments(self) -> dict[str, Any]:
         settings, agent, user = self._settings, self._settings.agent, self._settings.user

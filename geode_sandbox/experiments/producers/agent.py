@@ -5,6 +5,8 @@ import re
 import time
 
 from geode_sandbox.core.errors import CallFailed
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.text import printable
 from geode_sandbox.crucible.contract import Mutation
 from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.crucible.records import Proposal, Request, answer
@@ -12,8 +14,6 @@ from geode_sandbox.experiments.config import AgentSettings
 from geode_sandbox.experiments.pricing import check_model
 from geode_sandbox.experiments.producers.base import Charge
 from geode_sandbox.experiments.producers.workbench import Workbench, script
-from geode_sandbox.core.events import Observer
-from geode_sandbox.core.text import printable
 
 _MAX_HYPOTHESIS = 1000
 _OBJECTIVE = "Make the agent pass more of its tasks."

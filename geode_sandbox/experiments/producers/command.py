@@ -26,7 +26,10 @@ class CommandProducer:
             result = await session.exec(*self._argv, stdout=tail.add, stderr=tail.add)
             require_ok(result, "The producer", tail.data.decode(errors="replace") + result.output)
             await script(session, "Reading CRUCIBLE_CANDIDATE_OUTPUT", _IS_PLAIN, OUTPUT)
-            source, data = "The producer's output", await session.read_bytes(OUTPUT, _MAX_OUTPUT_BYTES)
+            source, data = (
+                "The producer's output",
+                await session.read_bytes(OUTPUT, _MAX_OUTPUT_BYTES),
+            )
             proposal = Proposal.parse(parse_json(data, source), source)
             charge(proposal.usage)
             if wrong := proposal.mismatches(request):

@@ -30,10 +30,7 @@ class ReplayProducer:
 
     async def propose(self, request: Request, charge: Charge) -> Proposal:
         source = self._source()
-        surface, head = source.mutation.surface, request.parent_sha
-        if self._surface(head, surface) != self._surface(source.parent_sha, surface):
-            raise UsageError(f"{surface} has changed since the replayed attempt's parent.")
-        commit = source.candidate_sha if head == source.parent_sha else self._graft(source, head)
+        commit = grafted(self._repository, source, request.parent_sha)
         return answer(request, commit, source.mutation, NO_USAGE)
 
     def _source(self) -> Proposal:
@@ -61,18 +58,24 @@ class ReplayProducer:
             raise UsageError(f"producer.{name}_sha256: it must be the SHA-256 of {path}.")
         return kind.parse(parse_json(data, path), path)
 
-    def _surface(self, commit: str, surface: str) -> dict[str, tuple[pygit2.Oid, int]]:
-        entries = self._repository.entries(commit).items()
-        return {path: (each.id, each.mode) for path, each in entries if lies_in(path, surface)}
 
-    def _graft(self, source: Proposal, head: str) -> str:
-        repository, surface, index = self._repository, source.mutation.surface, pygit2.Index()
-        index.read_tree(repository.commit(head).tree)
-        for path in self._surface(head, surface):
-            index.remove(path)
-        for path, entry in repository.entries(source.candidate_sha).items():
-            if lies_in(path, surface):
-                index.add(entry)
-        tree, author = index.write_tree(repository.objects), pygit2.Signature("Crucible", "crucible@localhost")
-        message = f"Replay attempt {source.attempt_id}\n"
-        return str(repository.objects.create_commit(None, author, author, message, tree, [head]))
+def grafted(repository: Repository, source: Proposal, head: str) -> str:
+    """The source's change to its surface, as a commit on `head`."""
+
+    def surface_at(commit: str) -> dict[str, pygit2.IndexEntry]:
+        entries = repository.entries(commit).items()
+        return {path: entry for path, entry in entries if lies_in(path, source.mutation.surface)}
+
+    if head == source.parent_sha:
+        return source.candidate_sha
+    if surface_at(head) != surface_at(source.parent_sha):
+        raise UsageError(f"{source.mutation.surface} has changed since the replayed attempt.")
+    index = pygit2.Index()
+    index.read_tree(repository.commit(head).tree)
+    for path in surface_at(head):
+        index.remove(path)
+    for entry in surface_at(source.candidate_sha).values():
+        index.add(entry)
+    author = pygit2.Signature("geode-sandbox", "sandbox@localhost")
+    tree, message = index.write_tree(repository.objects), f"Replay {source.attempt_id}\n"
+    return str(repository.objects.create_commit(None, author, author, message, tree, [head]))
