@@ -1,6 +1,10 @@
-"""A cost limit cannot see a model with no known price, so the operator is told of one."""
+"""Counting what a model uses."""
+
+from typing import Any
 
 from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.core import messages
+from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.models.catalog import choose_model
 
@@ -17,3 +21,13 @@ async def check_model(name: str, base_url: str | None, emit: Observer) -> bool:
     if not model.priced:
         emit(Notice(f"The price of {name} is not known, so max_cost_usd does not count it."))
     return model.priced
+
+
+def usage_of(timeline: list[dict[str, Any]], tokens: messages.Usage, cost: float | None) -> Usage:
+    """Of one session, with the calls of its helpers and its summaries, and without its time."""
+    return Usage(
+        wall_seconds=0,
+        calls=sum(event["kind"] in ("reply", "side_reply") for event in timeline),
+        tokens=tokens.input_tokens + tokens.output_tokens,
+        cost_usd=cost or 0,
+    )

@@ -16,7 +16,7 @@ def test_a_producer_that_breaks_the_protocol_costs_no_trial(world, monkeypatch):
     broken = {
         "exit code 1": {"run": "false"},
         "is not a regular file": GOOD | {"then": f"mv {OUTPUT} /tmp/o; ln -s /tmp/o {OUTPUT}"},
-        "read_bytes failed": GOOD | {"then": f"truncate -s 2M {OUTPUT}"},
+        "is over 1 MiB": GOOD | {"then": f"truncate -s 2M {OUTPUT}"},
         "request_id is not the request's": GOOD | {"claim": {"request_id": "0" * 64}},
         "Bundling the candidate failed": GOOD | {"claim": {"candidate_sha": "1" * 40}},
         "more than was left": {"run": "echo $LISTED | tee -a policy.md", "claim": {"usage": usage}},

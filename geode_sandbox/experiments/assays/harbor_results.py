@@ -9,6 +9,7 @@ from geode_sandbox.config.policy import TOOL_NAMES, ToolPolicy
 from geode_sandbox.crucible.documents import format_json
 from geode_sandbox.crucible.evidence import NO_USAGE, Row, Usage, unmeasured_row
 from geode_sandbox.experiments.assays.base import Result
+from geode_sandbox.experiments.pricing import usage_of
 
 Timeline = list[dict[str, Any]]
 
@@ -29,9 +30,7 @@ def read_trials(
 ) -> Result:
     rows, listed, usage = [], [], NO_USAGE
     for trial, timeline in trials:
-        calls = sum(event["kind"] in ("reply", "side_reply") for event in timeline)
-        tokens = trial.usage.input_tokens + trial.usage.output_tokens
-        usage += Usage(wall_seconds=0, calls=calls, tokens=tokens, cost_usd=trial.cost_usd or 0)
+        usage += usage_of(timeline, trial.usage, trial.cost_usd)
         listed.append(trial.model_dump(mode="json"))
         failure = stopped_by if stopped_by and trial.error in INTERRUPTIONS else failure_of(trial)
         if not failure and not any(event["kind"] == "turn_ended" for event in timeline):

@@ -11,7 +11,7 @@ from geode_sandbox.crucible.contract import Mutation
 from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.crucible.records import Proposal, Request, answer
 from geode_sandbox.experiments.config import AgentSettings
-from geode_sandbox.experiments.pricing import check_model
+from geode_sandbox.experiments.pricing import check_model, usage_of
 from geode_sandbox.experiments.producers.base import Charge
 from geode_sandbox.experiments.producers.workbench import Workbench, script
 
@@ -64,6 +64,7 @@ class AgentProducer:
         settings, left, began = self._settings, request.remaining_budget, time.monotonic()
         async with self._workbench.open(
             request,
+            mode="bench",
             model=settings.model,
             base_url=settings.base_url,
             max_turns=min(settings.max_turns, left.calls),
@@ -72,13 +73,8 @@ class AgentProducer:
             try:
                 await session.run(self._task(request))
             finally:
-                run = session.last_run
-                usage = Usage(
-                    wall_seconds=time.monotonic() - began,
-                    calls=run.rounds,
-                    tokens=run.usage.input_tokens + run.usage.output_tokens,
-                    cost_usd=run.cost_usd or 0,
-                )
+                run, timeline = session.last_run, session.records.journal("timeline")
+                usage = usage_of(timeline, run.usage, run.cost_usd).lasting(time.monotonic() - began)
                 charge(usage)
             if run.status != "completed":
                 raise CallFailed(f"The agent ended with {run.status}. {run.error or ''}".strip())

@@ -5,12 +5,11 @@ from geode_sandbox.crucible.documents import parse_json
 from geode_sandbox.crucible.records import Proposal, Request
 from geode_sandbox.experiments.config import CommandSettings
 from geode_sandbox.experiments.producers.base import Charge
-from geode_sandbox.experiments.producers.workbench import OUTPUT, Workbench, require_ok, script
+from geode_sandbox.experiments.producers.workbench import OUTPUT, Workbench, read_file, require_ok
 from geode_sandbox.experiments.tail import Tail
 
 _MAX_OUTPUT_BYTES = 2**20
 _TAIL_BYTES = 4096
-_IS_PLAIN = '[[ -f $1 && ! -L $1 ]] || { echo "$1 is not a regular file"; exit 1; }'
 
 
 class CommandProducer:
@@ -25,11 +24,8 @@ class CommandProducer:
         async with self._workbench.open(request) as session:
             result = await session.exec(*self._argv, stdout=tail.add, stderr=tail.add)
             require_ok(result, "The producer", tail.data.decode(errors="replace") + result.output)
-            await script(session, "Reading CRUCIBLE_CANDIDATE_OUTPUT", _IS_PLAIN, OUTPUT)
-            source, data = (
-                "The producer's output",
-                await session.read_bytes(OUTPUT, _MAX_OUTPUT_BYTES),
-            )
+            source = "The producer's output"
+            data = await read_file(session, OUTPUT, _MAX_OUTPUT_BYTES)
             proposal = Proposal.parse(parse_json(data, source), source)
             charge(proposal.usage)
             if wrong := proposal.mismatches(request):

@@ -33,6 +33,7 @@ git index-pack --stdin < {_FOLDER}/head.pack > /dev/null
 echo "$1" > .git/shallow
 git reset --quiet --hard "$1"
 """
+_IS_PLAIN = '[[ -f $1 && ! -L $1 ]] || { echo "it is not a regular file"; exit 1; }'
 _BUNDLE = f"""
 git update-ref refs/crucible/candidate "$1"
 git bundle create --quiet {_FOLDER}/candidate.bundle "^$2" refs/crucible/candidate
@@ -86,7 +87,7 @@ class Workbench:
         if commit == parent:
             raise CallFailed("The producer made no commit: its candidate is the search head.")
         await script(session, "Bundling the candidate", _BUNDLE, commit, parent)
-        bundle = await session.read_bytes(f"{_FOLDER}/candidate.bundle", MAX_BUNDLE_BYTES)
+        bundle = await read_file(session, f"{_FOLDER}/candidate.bundle", MAX_BUNDLE_BYTES)
         await in_thread(lambda: import_bundle(self._repository, bundle, commit, parent))
 
 
@@ -96,6 +97,14 @@ async def script(session: Session, purpose: str, text: str, *arguments: str) -> 
     result = await session.exec(f"{PROGRAMS}/bash", "-c", lines, "crucible", *arguments)
     require_ok(result, purpose, result.output)
     return result.output
+
+
+async def read_file(session: Session, path: str, limit: int) -> bytes:
+    await script(session, f"Reading {path}", _IS_PLAIN, path)
+    try:
+        return await session.read_bytes(path, limit)
+    except CallFailed as error:
+        raise CallFailed(f"{path} is over {limit // 2**20} MiB, or cannot be read.") from error
 
 
 def require_ok(result: CallResult, purpose: str, output: str) -> None:
