@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import calls, commands, egress, files, pages, scale, sessions, steps
+from benchmarks import calls, commands, crucible, egress, files, pages, scale, sessions, steps
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.sandbox.engine import connect
 
@@ -22,6 +22,7 @@ GROUPS = {
     "scale": scale.measure,
     "egress": egress.measure,
     "commands": commands.measure,
+    "crucible": crucible.measure,
     "pages": pages.measure,
 }
 

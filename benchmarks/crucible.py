@@ -65,7 +65,12 @@ def _write(scratch: Path, count: int, samples: int) -> Path:
     ended = {"status": "completed", "termination_reason": "agent_stop", "checks": {"safety": True}}
     for arm, best in zip(ARMS, (0.7, 1), strict=True):
         rows = [
-            {"task_id": task, "trial": n, "metrics": {"reward": generator.uniform(0, best)}, **ended}
+            {
+                "task_id": task,
+                "trial": n,
+                "metrics": {"reward": generator.uniform(0, best)},
+                **ended,
+            }
             for task, n in contract.pairs()
         ]
         found = {"raw_artifact_sha256": digest_of(rows), "usage": NO_USAGE, "rows": rows}

@@ -17,7 +17,9 @@ STATISTICS = ("baseline_mean", "candidate_mean", "paired_improvement", "improvem
 
 
 def decide_in(folder, *more):
-    options = [word for key, name in NAMES.items() for word in (f"--{key}", folder / f"{name}.json")]
+    options = [
+        word for key, name in NAMES.items() for word in (f"--{key}", folder / f"{name}.json")
+    ]
     return gsb("crucible", "decide", *options, *more)
 
 
@@ -153,7 +155,12 @@ def test_feedback_holds_only_codes_and_a_bounded_list_of_failed_tasks():
     contract, _, candidate = parsed(*files)
     assert hints_from(contract, candidate.rows, "agent_stop", ["state_correctness"]) == {
         "schema": "crucible.failure-feedback.v3",
-        "failure_codes": ["state_correctness", "termination", "tool_contract", "workflow_completion"],
+        "failure_codes": [
+            "state_correctness",
+            "termination",
+            "tool_contract",
+            "workflow_completion",
+        ],
         "failed_task_ids": ["t1"],
     }
     assert len(hints([], list(map(str, range(100))))["failed_task_ids"]) == 64

@@ -118,7 +118,12 @@ def test_no_verdict_may_claim_authority():
 
 @pytest.mark.parametrize(
     ("data", "said"),
-    [(b'{"a": 1, "a": 2}', "'a' appears"), (b"[" * 10**5, "nested"), (b'"\xff"', "UTF-8"), (b"", "JSON")],
+    [
+        (b'{"a": 1, "a": 2}', "'a' appears"),
+        (b"[" * 10**5, "nested"),
+        (b'"\xff"', "UTF-8"),
+        (b"", "JSON"),
+    ],
     ids=["repeat", "deep", "latin", "empty"],
 )
 def test_unreadable_json_is_refused(data, said):

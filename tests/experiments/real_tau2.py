@@ -33,7 +33,10 @@ def reply_to(body):
         return {"role": "assistant", "content": "Done."}
     name, arguments = next(ACTIONS[word] for word in ACTIONS if word in last["content"].lower())
     function = {"name": name, "arguments": json.dumps(arguments)}
-    return {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": function}]}
+    return {
+        "role": "assistant",
+        "tool_calls": [{"id": "1", "type": "function", "function": function}],
+    }
 
 
 class Model(BaseHTTPRequestHandler):
@@ -86,7 +89,9 @@ async def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeyp
     assert (verdict["usage"]["calls"], verdict["usage"]["tokens"]) == (14, 14 * 120)
     assert verdict["usage"]["cost_usd"] > 0
 
-    done = gsb("crucible", "seal", "--attempt", attempts[2], "--pack", world.pack(*SEALED), timeout=600)
+    done = gsb(
+        "crucible", "seal", "--attempt", attempts[2], "--pack", world.pack(*SEALED), timeout=600
+    )
     assert json.loads(done.stdout)["decision"] == "ELIGIBLE", done.stderr
 
     assert {header for header, _ in server.seen} == {f"Bearer {KEY}"}

@@ -37,7 +37,10 @@ def test_a_producer_that_breaks_the_protocol_costs_no_trial(world, monkeypatch):
 
 
 def test_a_producer_is_stopped_at_the_campaigns_deadline(world):
-    steps, limits = [{"run": "sleep 600"}] * 2, limited(max_wall_seconds=1, max_consecutive_invalid=1)
+    steps, limits = (
+        [{"run": "sleep 600"}] * 2,
+        limited(max_wall_seconds=1, max_consecutive_invalid=1),
+    )
     summary, (attempt,) = world.search("one", steps, limits)
     assert "max_wall_seconds" in read(attempt, "error")["message"]
     assert summary["stop_reason"] == "consecutive_invalid"
@@ -67,7 +70,9 @@ def test_our_agent_proposes_only_its_surface_and_a_keep_over_budget_moves_nothin
     assert "Be {louder}." in world.model.requests[0]["messages"][1]["content"]
     assert proposal["mutation"] == {"surface": "policy.md", "hypothesis": "Shouting should help."}
     assert (proposal["usage"]["calls"], proposal["usage"]["tokens"]) == (2, 240)
-    assert git(world.repo, "diff", "--name-only", "HEAD", proposal["candidate_sha"]) == b"policy.md\n"
+    assert (
+        git(world.repo, "diff", "--name-only", "HEAD", proposal["candidate_sha"]) == b"policy.md\n"
+    )
     assert read(attempt, "verdict")["verdict"] == "KEEP"
     assert outcome(attempt) == ("REJECT", "campaign_budget_exceeded")
     assert summary["final_search_head_sha"] == world.rev("refs/crucible/search/one") == world.first

@@ -90,10 +90,14 @@ def test_a_campaign_rejects_refuses_keeps_and_screens(world):
     assert world.summary["stop_reason"] == "max_attempts"
 
     refs, head = world.refs(), records[4]["search_head_after"]
-    assert refs["refs/crucible/search/first"] == refs[f"refs/crucible/applied/first/{ids[4]}"] == head
+    assert (
+        refs["refs/crucible/search/first"] == refs[f"refs/crucible/applied/first/{ids[4]}"] == head
+    )
     assert git(world.repo, "show", f"{head}:policy.md") == b"Work.\nSHOUT\n"
     assert len([name for name in refs if "fingerprints" in name]) == 3
-    assert {n: v for n, v in refs.items() if "/crucible/" not in n} == {"refs/heads/main": world.first}
+    assert {n: v for n, v in refs.items() if "/crucible/" not in n} == {
+        "refs/heads/main": world.first
+    }
     assert not (world.folder / "hook-ran").exists()
 
 
@@ -108,7 +112,9 @@ def test_a_producer_hears_codes_and_task_ids_and_nothing_else(world):
         None,
         ([], []),
     ]
-    assert any(MARKER.encode() in file.read_bytes() for file in attempts[0].rglob("test-stdout.txt"))
+    assert any(
+        MARKER.encode() in file.read_bytes() for file in attempts[0].rglob("test-stdout.txt")
+    )
     seen = read(attempts[1], "candidate")["mutation"]["hypothesis"]
     assert all(text in seen for text in ("PATH=", "+Work.", "workflow_completion"))
     assert MARKER not in seen + json.dumps([read(folder, "request") for folder in attempts])
@@ -190,7 +196,9 @@ def rewrite(name, **changes):
 
     def change(world):
         values = read(world.kept, name) | changes
-        for key in {"candidate": ["proposal_id"], "candidate.attested": ["evidence_id"]}.get(name, []):
+        for key in {"candidate": ["proposal_id"], "candidate.attested": ["evidence_id"]}.get(
+            name, []
+        ):
             del values[key]
         values.pop(f"{name}_id", None)
         (world.kept / f"{name}.json").write_text(json.dumps(values))

@@ -36,7 +36,9 @@ def commit(repo, command):
 
 def rules(baseline, candidate):
     change = [{"surface": "agent", "hypothesis": "It helps."}]
-    return Contract.parse(contract(baseline_sha=baseline, candidate_sha=candidate, mutations=change), "c")
+    return Contract.parse(
+        contract(baseline_sha=baseline, candidate_sha=candidate, mutations=change), "c"
+    )
 
 
 def after(repo, command):
@@ -105,7 +107,9 @@ def test_only_what_a_sound_candidate_needs_is_imported(repo, tmp_path):
 
 
 def test_a_checkout_is_its_commit_and_reads_no_link(repo, tmp_path):
-    head = commit(repo, "chmod +x evaluator/x; ln -s agent link; printf '\\357\\273\\277a\\r\\n' > bom")
+    head = commit(
+        repo, "chmod +x evaluator/x; ln -s agent link; printf '\\357\\273\\277a\\r\\n' > bom"
+    )
     ours, folder = Repository(repo), tmp_path / "arm"
     (checkout := Checkout(ours, head, folder)).write()
     checkout.require_clean()

@@ -96,7 +96,10 @@ def test_tau2_checks_come_from_the_messages():
     assert checks("Yes.", "I ordered it yesterday.", WRITE) == (False, True)
     assert checks(WRITE, domain="telecom") == (True, True)
     assert checks({"role": "tool", "error": True}) == (True, False)
-    assert checks({"role": "user", "tool_calls": [{"name": "a", "arguments": "{"}]}) == (True, False)
+    assert checks({"role": "user", "tool_calls": [{"name": "a", "arguments": "{"}]}) == (
+        True,
+        False,
+    )
 
 
 def test_tau2_usage_and_unmet_checks_are_read_in_both_shapes():

@@ -89,7 +89,17 @@ async def test_init_writes_a_config_that_starts_and_keeps_half_of_the_tasks_back
     with subprocess.Popen([sys.executable, TOY, tmp_path, "0"], stdout=subprocess.PIPE) as toy:
         url = toy.stdout.readline().decode().strip()
         toy.kill()
-    init = "crucible", "init", "../tasks", "policy.md", "-m", "local/toy", "--base-url", url, "--json"
+    init = (
+        "crucible",
+        "init",
+        "../tasks",
+        "policy.md",
+        "-m",
+        "local/toy",
+        "--base-url",
+        url,
+        "--json",
+    )
     written = json.loads(gsb(*init, cwd=tmp_path / "agent").stdout)
     assert written["config"] == str(tmp_path / "crucible.json")
     plan = (await set_up(Path(written["config"]), print)).plan

@@ -21,12 +21,10 @@ from geode_sandbox.crucible.documents import Part, Positive, Text, checked
 from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result
 from geode_sandbox.experiments.assays.harbor_results import failure_of, read_trials
 from geode_sandbox.experiments.config import ListedTask
-from geode_sandbox.experiments.pricing import check_model
+from geode_sandbox.experiments.model_usage import check_model, timeline_of
 from geode_sandbox.experiments.trees import folder_digest
 from geode_sandbox.models.base import Effort
 from geode_sandbox.sandbox.workspace.paths import stays_inside
-from geode_sandbox.store.journal import read_journal
-from geode_sandbox.store.state import open_state
 
 SCHEMA = "geode-sandbox.harbor-assay.v1"
 
@@ -107,8 +105,8 @@ class HarborAssay:
                 await run_job(entries, order.folder, settings, watch)
         except TimeoutError:
             failure = failure or TIMEOUT
-        state, trials = open_state(), [trial for _, trial in read_tries(order.folder)]
-        timelines = (read_journal(state, "timeline", trial.session or "") for trial in trials)
+        trials = [trial for _, trial in read_tries(order.folder)]
+        timelines = (timeline_of(trial.session or "") for trial in trials)
         return read_trials(zip(trials, timelines, strict=True), self._policy.tools, failure)
 
     def _job_settings(self, directives: str, trials: int) -> Settings:

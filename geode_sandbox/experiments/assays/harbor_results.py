@@ -7,9 +7,9 @@ from geode_sandbox.bench.failures import INTERRUPTIONS
 from geode_sandbox.bench.job_folder import Trial
 from geode_sandbox.config.policy import TOOL_NAMES, ToolPolicy
 from geode_sandbox.crucible.documents import format_json
-from geode_sandbox.crucible.evidence import NO_USAGE, Row, Usage, unmeasured_row
+from geode_sandbox.crucible.evidence import NO_USAGE, Row, unmeasured_row
 from geode_sandbox.experiments.assays.base import Result
-from geode_sandbox.experiments.pricing import usage_of
+from geode_sandbox.experiments.model_usage import usage_of
 
 Timeline = list[dict[str, Any]]
 

@@ -30,7 +30,7 @@ from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result, unmeas
 from geode_sandbox.experiments.assays.tau2_results import FAILURE, identify, read_results
 from geode_sandbox.experiments.config import ListedTask
 from geode_sandbox.experiments.files import MAX_BYTES, write_once
-from geode_sandbox.experiments.pricing import check_model
+from geode_sandbox.experiments.model_usage import check_model
 from geode_sandbox.experiments.tail import Tail
 from geode_sandbox.models.providers import PROVIDERS
 from geode_sandbox.supervisor.session import Session

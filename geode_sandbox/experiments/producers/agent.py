@@ -8,10 +8,9 @@ from geode_sandbox.core.errors import CallFailed
 from geode_sandbox.core.events import Observer
 from geode_sandbox.core.text import printable
 from geode_sandbox.crucible.contract import Mutation
-from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.crucible.records import Proposal, Request, answer
 from geode_sandbox.experiments.config import AgentSettings
-from geode_sandbox.experiments.pricing import check_model, usage_of
+from geode_sandbox.experiments.model_usage import check_model, timeline_of, usage_of
 from geode_sandbox.experiments.producers.base import Charge
 from geode_sandbox.experiments.producers.workbench import Workbench, script
 
@@ -73,8 +72,10 @@ class AgentProducer:
             try:
                 await session.run(self._task(request))
             finally:
-                run, timeline = session.last_run, session.records.journal("timeline")
-                usage = usage_of(timeline, run.usage, run.cost_usd).lasting(time.monotonic() - began)
+                run, timeline = session.last_run, timeline_of(session.id)
+                usage = usage_of(timeline, run.usage, run.cost_usd).lasting(
+                    time.monotonic() - began
+                )
                 charge(usage)
             if run.status != "completed":
                 raise CallFailed(f"The agent ended with {run.status}. {run.error or ''}".strip())

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.core import messages
-from geode_sandbox.crucible.evidence import Usage
+from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.models.catalog import choose_model
+from geode_sandbox.store.journal import read_journal
+from geode_sandbox.store.state import open_state
 
 _FREE = ("local", "replay")
 
@@ -21,6 +23,10 @@ async def check_model(name: str, base_url: str | None, emit: Observer) -> bool:
     if not model.priced:
         emit(Notice(f"The price of {name} is not known, so max_cost_usd does not count it."))
     return model.priced
+
+
+def timeline_of(session: str) -> list[dict[str, Any]]:
+    return read_journal(open_state(), "timeline", session)
 
 
 def usage_of(timeline: list[dict[str, Any]], tokens: messages.Usage, cost: float | None) -> Usage:
