@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from geode_sandbox.core.results import CallResult, RunResult
     from geode_sandbox.hooks.chain import Hook
     from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.tools.custom import program_tool, tool
     from geode_sandbox.tools.rewrites import ToolRequest
 
 __all__ = [
@@ -21,6 +22,8 @@ __all__ = [
     "RunResult",
     "Session",
     "ToolRequest",
+    "program_tool",
+    "tool",
 ]
 
 _HOMES = {
@@ -32,6 +35,8 @@ _HOMES = {
     "Receipt": "core.receipts",
     "RunResult": "core.results",
     "Session": "supervisor.session",
+    "program_tool": "tools.custom",
+    "tool": "tools.custom",
 }
 
 

@@ -21,6 +21,8 @@ TOOL_NAMES = (
     *("bash", "read_file", "write_file", "edit_file", "glob", "grep", "git", "terminal"),
     *("computer", "web_fetch", "web_search", "plan", "use_skill", "delegate"),
 )
+CUSTOM = "custom__"
+"""A policy lists a tool that was given from Python under this prefix."""
 
 
 def _bytes(value: object) -> object:
@@ -42,9 +44,12 @@ def _tool_name(name: str) -> str:
     # A misspelt name in `deny` would deny nothing.
     if "?" in name or "[" in name:
         raise ValueError(f"{name!r} is not a tool's name. The only wildcard is *")
-    if not name.startswith("mcp__") and not fnmatch.filter(TOOL_NAMES, name):
+    if not name.startswith(("mcp__", CUSTOM)) and not fnmatch.filter(TOOL_NAMES, name):
         nearest = difflib.get_close_matches(name.lower(), TOOL_NAMES, 1, 0)[0]
-        raise ValueError(f"there is no tool named {name!r}. The nearest is {nearest!r}")
+        raise ValueError(
+            f"there is no tool named {name!r}. The nearest is {nearest!r}; "
+            f"one of your own from Python is listed as {CUSTOM}NAME"
+        )
     return name
 
 
@@ -111,6 +116,8 @@ class ToolPolicy(Table, frozen=True):
             for entry in getattr(self, decision):
                 if entry == tool or ("*" in entry and fnmatch.fnmatchcase(tool, entry)):
                     return Ruling(decision, f"tools.{decision} lists {entry!r}")
+        if tool.startswith(CUSTOM):
+            return Ruling("allow", "the operator registered it")
         return Ruling("deny", "no list in [tools] names it")
 
 

@@ -10,6 +10,7 @@ from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
 from geode_sandbox.config.policy import DEFAULT_POLICY
+from geode_sandbox.config.search_settings import SearchSettings
 from geode_sandbox.config.toml_files import Table, read_toml, validated
 from geode_sandbox.core.errors import UsageError
 
@@ -28,6 +29,7 @@ class Settings(Table, frozen=True):
     observers: list[ObserverSettings] = Field(default_factory=list)
     opentelemetry: bool = False
     daemon: DaemonSettings = DaemonSettings()
+    search: SearchSettings = SearchSettings()
 
 
 def load_settings() -> Settings:

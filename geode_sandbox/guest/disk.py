@@ -49,11 +49,13 @@ class DiskWatch:
 
     @contextmanager
     def watching(self, call: Stream, tag: int) -> Iterator[None]:
-        self._called, self._began, self._calls[tag] = True, time.monotonic(), call
+        self._called, self._began = True, time.monotonic()
+        if "service" not in call.request:  # One is tried by itself, as a background job is.
+            self._calls[tag] = call
         try:
             yield
         finally:
-            del self._calls[tag]
+            self._calls.pop(tag, None)
 
     async def verdict(self, fields: wire.Fields, tag: int) -> wire.Fields:
         """What to add to the outcome of a command that has ended."""

@@ -59,8 +59,9 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
     pipes = Pipes(sinks)
     outcome: wire.Fields = {}
     limit = LimitWatch(processes)
-    if request.get("terminal"):
-        limit.next_look = math.inf  # The person at it can press Ctrl-C.
+    if request.get("terminal") or "service" in request:
+        # The person at it can press Ctrl-C, and a service is not to blame for a later call's forks.
+        limit.next_look = math.inf
     vigil = _Vigil(request["leave"], processes, tag) if "leave" in request else None
     try:
         while child.code is None and not (vigil and vigil.is_over()):

@@ -5,7 +5,7 @@ import resource
 import stat
 import time
 
-from . import account, git_head, pack, program, scan, wire
+from . import account, activity, git_head, pack, program, scan, wire
 from .disk import DiskWatch
 from .files.serving import OPERATIONS
 from .gateway import Gateway
@@ -100,6 +100,8 @@ class Workload:
                 await self._gateway.listen(stream)
             if self._gateway and action == "connection":
                 await self._gateway.carry(stream)
+            if action == "activity":
+                return {"count": activity.at_work(stream.request["service"], self._processes)}
             if action == "reads":
                 await stream.write(self._reads)
             if action == "contents":
@@ -124,7 +126,7 @@ class Workload:
     async def _run(self, stream: Stream) -> wire.Fields:
         tag, kills = self._processes.new_tag(), self._processes.memory_kills()
         reads = Reads() if stream.request.get("trace_reads") else None
-        with self._disk.watching(stream, tag):
+        with self._disk.watching(stream, tag), activity.following(stream.request, tag):
             if stream.request["do"] == "shell":
                 fields = await self._shell.run(stream, tag)
             else:

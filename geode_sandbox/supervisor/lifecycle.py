@@ -67,6 +67,7 @@ async def start(
                 and (hint := likely_option(found.items, options.image))
             ):
                 emit(Notice(hint))
+            policy = load_settings().search.with_key(policy)
             wiring = await session.enter_async_context(
                 _new(name, url, found, options, policy, watchers, loader)
             )

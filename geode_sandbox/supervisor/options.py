@@ -58,6 +58,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     """A person reads each answer, so the model may ask a question, and needs no judge."""
     guarded_by: list[str] = []
     """Its hooks and middleware from Python. They are not stored, and no turn runs without them."""
+    own_tools: dict[str, bool] = {}
+    """The names of its tools from Python, which are not stored, and whether each is personal."""
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_turns: int | None = Field(None, ge=1)
     backend: Literal["docker"] = "docker"

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from geode_sandbox.agent.steps import ModelMiddleware
 from geode_sandbox.config.settings import Settings, load_settings
-from geode_sandbox.core.events import Event, Observer
+from geode_sandbox.core.events import Event, Notice, Observer
 from geode_sandbox.hooks.chain import CANNOT_DECIDE, Hook, Hooks, Payload
 from geode_sandbox.hooks.configured import configured_hooks, configured_listeners
 from geode_sandbox.hooks.observers import Listener, Observers
 from geode_sandbox.store.journal import Journal
+from geode_sandbox.supervisor.options import Options
 from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.custom import absent, checked_tools
 from geode_sandbox.tools.gates import Middleware
 from geode_sandbox.tools.tool import Tool
 
@@ -28,6 +30,9 @@ class Watchers(NamedTuple):
     def take_from(cls, options: dict[str, Any]) -> "Watchers":
         """Removes its own keywords, and leaves the names of those that guard the session."""
         taken = {name: options.pop(name, None) for name in cls._fields}
+        if taken["tools"] is not None:
+            taken["tools"] = checked_tools(taken["tools"])
+            options["own_tools"] = {tool.name: tool.personal for tool in taken["tools"]}
         watchers = cls(**{name: value for name, value in taken.items() if value is not None})
         if any(taken[name] is not None for name in ("hooks", "middleware", "model_middleware")):
             options["guarded_by"] = watchers.guards
@@ -38,6 +43,16 @@ class Watchers(NamedTuple):
         names = [f"{h.event} hook {h.name}" for h in self.hooks if h.event not in CANNOT_DECIDE]
         functions = *self.middleware, *self.model_middleware
         return names + [f"middleware {getattr(each, '__name__', '')}".strip() for each in functions]
+
+    def tools_for(self, options: Options) -> list[type[Tool]]:
+        """Those given, and a stand-in for each that the session had and now lacks."""
+        missing = sorted(options.own_tools.keys() - {tool.name for tool in self.tools})
+        if missing:
+            names, remedy = ", ".join(missing), "`Session.resume(tools=...)` gives them again"
+            self.emit(
+                Notice(f"The session goes on without its tools from Python: {names}. {remedy}.")
+            )
+        return [*self.tools, *(absent(name, options.own_tools[name]) for name in missing)]
 
     def emit(self, event: Event) -> None:
         if self.on_event:

@@ -74,7 +74,7 @@ class HostParts:
         recorder = Recorder(workshop, Closer(log, tracker, redactor, room, self.traffic))
         context = Context(policy, self.approvals, log.unsettled, self.hooks, watchers.middleware)
         executor = Executor(context, recorder, journal, redactor, watchers.on_event)
-        toolset = Toolset(workshop, watchers.tools)
+        toolset = Toolset(workshop, watchers.tools_for(options))
         agent = Agent(records, options, loader, toolset, executor, watchers)
         workshop.give(agent, Loop)
         workshop.give(self.network)

@@ -45,7 +45,7 @@ class Call:
 
     @property
     def is_personal(self) -> bool:
-        return self.name in self.plan.tools and self.plan.tools[self.name].personal
+        return self.name in self.plan.personal
 
     @property
     def ids(self) -> dict[str, Any]:

@@ -107,6 +107,8 @@ class Closer:
     def _describe(self, receipt: Receipt, outcome: Outcome) -> None:
         if outcome.status == "ok" and (tool := AGENT_TOOLS.tools.get(receipt.tool)):
             outcome = tool.show(outcome)
+        if receipt.is_personal:  # A command line may hold the arguments, and a note would quote it.
+            outcome = outcome.model_copy(update={"processes": ()})
         if outcome.status == "timeout" or outcome.status == "cancelled":
             receipt.outcome = outcome.status
         else:
@@ -125,7 +127,7 @@ class Closer:
     ) -> None:
         output = receipt.output
         if receipt.is_personal:
-            receipt.output, receipt.processes = PERSONAL, []
+            receipt.output = PERSONAL
         if deposit.is_heavy:
             await in_thread(lambda: self.log.close(receipt, state, deposit))
         else:

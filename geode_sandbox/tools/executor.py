@@ -197,7 +197,7 @@ class Executor:
                 raise wire.WireError("it sent an image that is too large")
 
         request = {**order.request, "timeout": order.timeout}
-        outcome = await self.recorder.sandbox.ask(request, data=order.data or gather)
+        outcome = await self.recorder.sandbox.ask(request, order.stdin, order.data or gather)
         if outcome.status == "moved" and "locked" in request:
             return None
         if outcome.status == "ok":

@@ -18,14 +18,22 @@ from geode_sandbox.tools.glob import Glob
 from geode_sandbox.tools.grep import Grep
 from geode_sandbox.tools.read_file import ReadFile
 from geode_sandbox.tools.task_plan import TaskPlan
+from geode_sandbox.tools.terminal import TerminalTool
 from geode_sandbox.tools.tool import Tool
 from geode_sandbox.tools.transfers import Download, ReadBytes, Undo, Upload, WriteBytes
+from geode_sandbox.tools.web_fetch import WebFetch
+from geode_sandbox.tools.web_search import WebSearch
 from geode_sandbox.tools.workshop import Workshop
 from geode_sandbox.tools.write_file import WriteFile
 
 
 class Plan:
-    def __init__(self, tools: Iterable[type[Tool]], lacking: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        tools: Iterable[type[Tool]],
+        lacking: Mapping[str, str] = {},
+        personal: Iterable[str] = (),
+    ) -> None:
         named: dict[str, type[Tool]] = {}
         for tool in tools:
             if tool.name in named:
@@ -37,17 +45,20 @@ class Plan:
         self.tools: Mapping[str, type[Tool]] = MappingProxyType(named)
         self.lacking = lacking
         """For each tool that the policy allows but that could not work, what it needs."""
+        self.personal = frozenset({*personal, *(name for name in named if named[name].personal)})
+        """Removed tools stay in it: a refused call's arguments are as personal as any."""
 
     def only(self, wanted: Callable[[type[Tool]], object]) -> "Plan":
         """Every way of binding a plan comes to this, and so only removes tools."""
-        return Plan(filter(wanted, self.tools.values()), self.lacking)
+        return Plan(filter(wanted, self.tools.values()), self.lacking, self.personal)
 
     def bound_to(self, policy: Policy) -> "Plan":
         return self.only(lambda tool: tool.ruling(policy).decision != "deny")
 
     def usable_in(self, workshop: Workshop) -> "Plan":
         lacking = {name: why for name, tool in self.tools.items() if (why := tool.lack(workshop))}
-        return Plan(self.only(lambda tool: tool.name not in lacking).tools.values(), lacking)
+        usable = self.only(lambda tool: tool.name not in lacking)
+        return Plan(usable.tools.values(), lacking, self.personal)
 
     def schemas(self) -> list[ToolSchema]:
         """A copy each time, so that no caller can change the plan."""
@@ -74,6 +85,9 @@ AGENT_TOOLS = Plan(
         Glob,
         Grep,
         Git,
+        TerminalTool,
+        WebFetch,
+        WebSearch,
         TaskPlan,
         Delegate,
     ]

@@ -1,6 +1,7 @@
 """A program in the container that outlives the call that starts it, and talks to the host."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
@@ -17,16 +18,25 @@ class Service:
     ) -> None:
         """`request` is for the guest's `program`: `argv`, and any `env` or `terminal` size."""
         self._input: asyncio.Queue[bytes] = asyncio.Queue()
-        request = {"do": "program", **request}
+        self.unsent = 0
+        """How many written bytes wait on the host for the program to read earlier ones."""
+        self._sandbox, self._name = sandbox, os.urandom(8).hex()
+        request = {"do": "program", "service": self._name, **request}
         self.exchange = sandbox.channel.send(request, self._feed(), output, errors or output)
         self.ended = asyncio.create_task(self._hear())
         """Gives the program's outcome, or None where the channel was lost."""
 
     def write(self, data: bytes) -> None:
-        self._input.put_nowait(data)
+        if data and not self.ended.done():
+            self.unsent += len(data)
+            self._input.put_nowait(data)
 
     def close_input(self) -> None:
-        self.write(b"")
+        self._input.put_nowait(b"")
+
+    async def is_at_work(self) -> bool:
+        """Whether any process of it is computing, and not waiting for input or for a time."""
+        return bool((await self._sandbox.ask({"do": "activity", "service": self._name})).count)
 
     async def stop(self) -> None:
         """Kill it, and all that it started."""
@@ -37,6 +47,7 @@ class Service:
     async def _feed(self) -> AsyncIterator[bytes]:
         while data := await self._input.get():
             yield data
+            self.unsent -= len(data)
 
     async def _hear(self) -> Outcome | None:
         with suppress(SandboxLost):

@@ -19,10 +19,11 @@ INTERPRETER = ROOT / "libexec/geode"
 
 PROGRAMS = ("bash", "git", "rg")
 STDLIB = Path(sysconfig.get_path("stdlib"))
+HTML2TEXT = Path("/usr/lib/python3/dist-packages/html2text")
 UNNEEDED = re.compile(
     r"config-.*|distutils|lib2to3|pydoc.*|test|turtle|unittest|venv|wsgiref|xml.*|curses|dbm"
-    r"|sqlite3|ssl|sitecustomize|readline|nis|ossaudiodev|audioop|xx.*"
-    r"|_(codecs_.*|crypt|ctypes_test|curses.*|dbm|hashlib|sqlite3|ssl|test.*|xx.*)"
+    r"|sqlite3|sitecustomize|readline|nis|ossaudiodev|audioop|xx.*"
+    r"|_(crypt|ctypes_test|curses.*|dbm|hashlib|sqlite3|test.*|xx.*)"
 )
 
 # Paths compiled into these files lead to the image's own code, and only an environment variable,
@@ -104,10 +105,11 @@ def add_modules(guest: Path) -> None:
             target = MODULES / relative.with_suffix(".pyc")
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(cache_from_source(str(source)), target)
-    for source in guest.rglob("*.py"):
-        relative = source.relative_to(guest.parent)
-        target = MODULES / relative.with_suffix(".pyc")
-        py_compile.compile(str(source), str(target), str(ROOT / relative), doraise=True)
+    for package in (guest, HTML2TEXT):
+        for source in package.rglob("*.py"):
+            relative = source.relative_to(package.parent)
+            target = MODULES / relative.with_suffix(".pyc")
+            py_compile.compile(str(source), str(target), str(ROOT / relative), doraise=True)
 
     # This file fixes sys.path, so the interpreter searches nowhere for its library.
     INTERPRETER.with_suffix("._pth").write_text(f"{MODULES}\n")
@@ -117,6 +119,8 @@ def add_modules(guest: Path) -> None:
 
 def add_data() -> None:
     (ROOT / "nsswitch").write_text("passwd: files\ngroup: files\nhosts: files dns\n")
+    # For web_fetch on an open network, in an image that has none.
+    shutil.copyfile("/etc/ssl/certs/ca-certificates.crt", ROOT / "certificates.pem")
 
     shutil.copytree("/usr/lib/locale/C.utf8", ROOT / "locale/C.utf8")
     # Many images set this locale, and bash warns at every start if it cannot find it.

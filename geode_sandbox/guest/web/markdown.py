@@ -1,0 +1,61 @@
+"""HTML as Markdown, without what only a browser needs."""
+
+import html.entities
+import re
+from collections import Counter
+from contextlib import suppress
+
+from html2text import HTML2Text  # type: ignore[import-not-found]
+
+MAX_NESTING = 16
+"""Each level of a list or a quotation indents all that is in it, so deeper ones are flattened."""
+
+_INDENTING = ("ul", "ol", "blockquote")
+_LEFT_OUT = ("nav", "svg", "template", "select", "title")
+
+
+class _Converter(HTML2Text):  # type: ignore[misc]
+    def __init__(self, url: str) -> None:
+        super().__init__(baseurl=url, bodywidth=0)
+        self.unicode_snob = self.images_to_alt = self.ignore_emphasis = True
+        self.title = ""
+        self._depth = 0
+        self._inside: Counter[str] = Counter()
+
+    def handle_tag(self, tag: str, attrs: dict[str, str | None], start: bool) -> None:
+        if tag in ("body", "main"):
+            self._inside.clear()  # One that was never closed must not hide the page.
+        if tag in _LEFT_OUT:
+            self._inside[tag] = max(0, self._inside[tag] + (1 if start else -1))
+        elif not self._inside.total() and (tag not in _INDENTING or self._is_shallow(start)):
+            # It asserts that attributes have values, and that each link is a URL.
+            with suppress(AssertionError, ValueError):
+                super().handle_tag(tag, attrs, start)
+
+    def handle_data(self, data: str, entity_char: bool = False) -> None:
+        if not self._inside.total():
+            super().handle_data(data, entity_char)
+        elif self._inside["title"] == self._inside.total() and len(self.title) < 1000:
+            self.title += data
+
+    def handle_charref(self, name: str) -> None:
+        self.handle_data(html.unescape(f"&#{name[:12]};"), True)
+
+    def handle_entityref(self, name: str) -> None:
+        known = f"{name};" in html.entities.html5
+        self.handle_data(html.unescape(f"&{name};") if known else f"&{name}", True)
+
+    def _is_shallow(self, start: bool) -> bool:
+        before, self._depth = self._depth, max(0, self._depth + (1 if start else -1))
+        return 0 < max(before, self._depth) <= MAX_NESTING
+
+
+def to_markdown(page: str, url: str) -> tuple[str, str]:
+    """Its title, and its text."""
+    # The parser takes time as the square of what follows the last `>`, and fails on a stray `<![`.
+    head, end, rest = page.rpartition(">")
+    page = head.replace("<![", "<!-[") + end + rest.replace("<", "&lt;")
+    converter = _Converter(url)
+    lines = converter.handle(page).replace("\xa0", " ").split("\n")
+    text = re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines))
+    return " ".join(converter.title.split()), text.strip("\n")

@@ -1,0 +1,202 @@
+"""The operator's own tools, given from Python. Their handlers run in the container."""
+
+import json
+import re
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, TypedDict, Unpack, overload
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import CUSTOM, TOOL_NAMES, Policy
+from geode_sandbox.config.toml_files import Table, validated
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.tools.declared import DeclaredTool
+from geode_sandbox.tools.locks import ANY_READ, WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.plan import AGENT_TOOLS, OPERATOR_TOOLS
+from geode_sandbox.tools.tool import DEFAULT_TIMEOUT, MAX_OUTPUT, Order, Tool, Word
+from geode_sandbox.tools.workshop import Workshop
+
+Effect = Literal["read", "mutate", "execute", "communicate", "administrative"]
+
+# What every provider takes as a tool's name.
+_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
+_RECEIPT_NAMES = ("background", "fork", "rebuild", "network")
+
+
+class Traits(TypedDict, total=False):
+    effect: Effect
+    timeout: float
+    personal: bool
+    in_child: bool
+    gives_a_shell: bool
+
+
+class _Traits(Table, frozen=True):
+    description: str = Field(min_length=1)
+    effect: Effect = "execute"
+    timeout: float = Field(DEFAULT_TIMEOUT, gt=0, le=3600)
+    personal: bool = False
+    in_child: bool = True
+    gives_a_shell: bool = False
+
+
+class _Program(Table, frozen=True):
+    argv: list[Word] = Field(min_length=1)
+
+
+class CustomTool(DeclaredTool):
+    traits: ClassVar[_Traits]
+
+    @classmethod
+    def governed_by(cls) -> str:
+        return CUSTOM + cls.name
+
+    def effect(self) -> Effect:
+        return self.traits.effect
+
+    def claims(self) -> tuple[Claim, ...]:
+        return ANY_READ if self.traits.effect == "read" else (WHOLE_WORKSPACE,)
+
+    def launch(self, policy: Policy) -> tuple[dict[str, Any], object]:
+        """The request for its program, and the value for that program's stdin."""
+        raise NotImplementedError
+
+    def order(self, policy: Policy) -> Order:
+        request, given = self.launch(policy)
+
+        async def stdin() -> AsyncIterator[bytes]:
+            yield json.dumps(given).encode() + b"\n"
+
+        request = {"do": "program", "limit": MAX_OUTPUT, **request}
+        return Order(request, self.traits.timeout, stdin=stdin())
+
+
+@overload
+def tool(function: Callable[..., Any], /) -> type[Tool]: ...
+@overload
+def tool(
+    *, name: str | None = None, description: str | None = None, **traits: Unpack[Traits]
+) -> Callable[[Callable[..., Any]], type[Tool]]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **traits: Any,
+) -> Any:
+    """Makes a tool of a typed, self-contained function, which is never called on the host."""
+    from geode_sandbox.tools.custom_functions import Function
+
+    def decorate(function: Callable[..., Any]) -> type[Tool]:
+        found = Function(function)
+        if not (text := description or found.description):
+            raise UsageError(f"The tool {found.name} needs a docstring, for a model to read.")
+
+        class FunctionTool(CustomTool):
+            def launch(self, policy: Policy) -> tuple[dict[str, Any], object]:
+                return found.launch(self.given, policy)
+
+        return _declare(FunctionTool, name or found.name, text, found.parameters, traits)
+
+    return decorate if function is None else decorate(function)
+
+
+def program_tool(
+    name: str,
+    description: str,
+    argv: Sequence[str],
+    parameters: dict[str, Any] | None = None,
+    **traits: Unpack[Traits],
+) -> type[Tool]:
+    """Makes a tool of a program in the container, which gets its arguments as JSON on stdin."""
+    words = list(argv) if isinstance(argv, tuple) else argv
+    program = validated(_Program, {"argv": words}, f"The tool {name}")
+
+    class ProgramTool(CustomTool):
+        def launch(self, policy: Policy) -> tuple[dict[str, Any], object]:
+            return {"argv": program.argv}, self.given
+
+    nothing = {"type": "object", "properties": {}, "additionalProperties": False}
+    schema = nothing if parameters is None else parameters
+    return _declare(ProgramTool, name, description, schema, dict(traits))
+
+
+def _declare(
+    made: type[CustomTool], name: str, description: str, schema: object, given: dict[str, Any]
+) -> type[Tool]:
+    _check_name(name)
+    traits = validated(_Traits, {"description": description, **given}, f"The tool {name}")
+    made.name, made.description, made.traits = name, description, traits
+    made.personal, made.in_child = traits.personal, traits.in_child
+    made.gives_a_shell, made.declared = traits.gives_a_shell, _checked_schema(name, schema)
+    return made
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise UsageError(
+            f"A tool cannot be named {name!r}. Use a letter, then up to 63 letters, digits, _ or -."
+        )
+    ours = {*TOOL_NAMES, *AGENT_TOOLS.tools, *OPERATOR_TOOLS.tools, *_RECEIPT_NAMES}
+    if name in ours or name.startswith(("mcp__", CUSTOM)):
+        raise UsageError(f"The name {name!r} belongs to geode-sandbox. Give your tool another.")
+
+
+def _checked_schema(name: str, schema: object) -> dict[str, Any]:
+    """A copy, so that the caller cannot change it later."""
+    from jsonschema import Draft202012Validator, SchemaError
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+    from referencing.jsonschema import DRAFT202012
+
+    def follow_references(resource: Any, resolver: Any) -> None:
+        if isinstance(resource.contents, dict) and "$ref" in resource.contents:
+            resolver.lookup(resource.contents["$ref"])
+        for inner in resource.subresources():
+            follow_references(inner, resolver.in_subresource(inner))
+
+    try:
+        copy = json.loads(json.dumps(schema, allow_nan=False))
+        Draft202012Validator.check_schema(copy)
+        root = DRAFT202012.create_resource(copy)
+        follow_references(root, Registry().resolver_with_root(root))
+    except SchemaError as error:
+        problem = f"at {error.json_path}, {error.message}"
+    except Unresolvable as error:
+        problem = f"the $ref to {error.ref} leads to nothing inside it"
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = f"it is not JSON: {error}"
+    else:
+        if isinstance(copy, dict) and copy.get("type") == "object":
+            return copy
+        problem = 'it must have "type": "object"'
+    raise UsageError(f"The parameters of the tool {name} are not a JSON Schema to use: {problem}.")
+
+
+def checked_tools(given: object) -> list[type[Tool]]:
+    if not isinstance(given, Iterable):
+        raise UsageError("`tools` takes a list. Write tools=[...].")
+    named: dict[str, type[Tool]] = {}
+    for each in given:
+        if not (isinstance(each, type) and issubclass(each, Tool)):
+            raise UsageError(
+                f"{getattr(each, '__name__', each)!r} is not a tool. Decorate a function with "
+                "@geode_sandbox.tool, or call geode_sandbox.program_tool."
+            )
+        if each.name in named or each.name in AGENT_TOOLS.tools:
+            raise UsageError(f"Two tools are named {each.name!r}. Give one of them another name.")
+        named[each.name] = each
+    return list(named.values())
+
+
+def absent(name: str, is_personal: bool) -> type[Tool]:
+    """Stands for one that a session had before, so that a call of it is told why it is gone."""
+
+    class Absent(CustomTool):
+        @classmethod
+        def lack(cls, workshop: Workshop) -> str:
+            return "It was given from Python, and was not given again when the session resumed."
+
+    Absent.name, Absent.personal = name, is_personal
+    return Absent

@@ -1,0 +1,200 @@
+"""One program on a terminal in the container, and its screen on the host."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from geode_sandbox.core.text import counted, one_line
+from geode_sandbox.guest.places import PROGRAMS
+from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.tools.service import Service
+from geode_sandbox.tools.terminals import keys
+from geode_sandbox.tools.terminals.parsing import Parser
+from geode_sandbox.tools.terminals.screen import COLUMNS, HISTORY, ROWS, Screen
+
+# The history files would be changes on a receipt that nobody asked for.
+_ENVIRONMENT = {"TERM": "xterm-256color", "HISTFILE": "", "PYTHON_BASIC_REPL": "1"}
+_WINDOW = 64 * 1024
+_MAX_BACKLOG = 128 * 1024
+_SLICE = 2048
+_FRAME_SECONDS = 40e-6
+_ESCAPE_SECONDS = 0.05
+
+# How long a program that is not at work must be silent. One at a prompt has most likely finished,
+# while one that draws the whole screen may redraw it on a timer.
+_PROMPT_SECONDS, _FULL_SCREEN_SECONDS, _SILENT_SECONDS = 0.005, 0.04, 0.3
+_MOMENT_SECONDS = 0.001
+_PROBE_SECONDS = 0.01
+
+
+class _Pace:
+    """Keeps some work to a twentieth of a core, after a first burst."""
+
+    _SHARE, _BURST_SECONDS = 0.05, 0.1
+
+    def __init__(self) -> None:
+        self._paid_until = 0.0
+
+    async def spend(self, seconds: float) -> None:
+        now = time.monotonic()
+        saved_since = now - self._BURST_SECONDS / self._SHARE
+        self._paid_until = max(self._paid_until, saved_since) + seconds / self._SHARE
+        # Not for less: each pause has a cost of its own.
+        await asyncio.sleep(debt if (debt := self._paid_until - now) > 0.01 else 0)
+
+
+class Console:
+    def __init__(self, sandbox: Sandbox, command: str) -> None:
+        self.screen = Screen()
+        self._parser = Parser(self.screen)
+        self._backlog = bytearray()
+        self._skipped = self._answered = False
+        self._prompt = self._echo = ""
+        self._arrived, self._drawn = asyncio.Event(), asyncio.Event()
+        self._receiving, self._drawing = _Pace(), _Pace()
+        argv = [f"{PROGRAMS}/bash", "-c", command, "terminal"]
+        request = {"argv": argv, "script": True, "env": _ENVIRONMENT, "terminal": [ROWS, COLUMNS]}
+        self.service = Service(sandbox, {**request, "window": _WINDOW}, self._receive)
+        self.service.ended.add_done_callback(lambda _: self._arrived.set())
+        self._drawer = asyncio.create_task(self._draw())
+
+    @property
+    def has_ended(self) -> bool:
+        """And all that it printed is on the screen."""
+        return self._drawer.done()
+
+    async def type(self, text: str, names: Sequence[str]) -> None:
+        self.screen.stamp += 1
+        self._answered, self._prompt = False, self.screen.before_cursor()
+        typed = text.replace("\r\n", "\r").replace("\n", "\r")
+        for name in names:
+            if typed.endswith("\x1b"):  # Or the program would take the two for one key with Alt.
+                self._send(typed)
+                await asyncio.sleep(_ESCAPE_SECONDS)
+                typed = ""
+            typed += keys.encode(name, self.screen.has_application_keys)
+        line, enter, _ = typed.partition("\r")
+        self._echo = self._prompt + line if enter else ""
+        self._send(typed)
+
+    async def settle(self, seconds: float, has_answered: bool = False) -> None:
+        """Wait for quiet, but no longer than this."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.until_quiet(has_answered), seconds)
+
+    async def until_quiet(self, has_answered: bool = False) -> None:
+        while not self.has_ended:
+            self._drawn.clear()
+            if await self._stirs(_MOMENT_SECONDS):
+                await self._drawing.spend(0)
+            elif await self.service.is_at_work():
+                await self._stirs(_PROBE_SECONDS)
+            elif not (
+                await self._stirs(_MOMENT_SECONDS if has_answered else self._calm())
+                or await self.service.is_at_work()
+                or await self._stirs(0)
+            ):
+                return
+
+    async def until_shown(self, matches: Callable[[str], bool], only_new: bool) -> bool:
+        """False where the program ends first."""
+        while True:
+            self._drawn.clear()
+            began, has_ended = time.thread_time(), self.has_ended
+            if (found := matches(self._searchable(only_new))) or has_ended:
+                return found
+            await self._drawing.spend(time.thread_time() - began)
+            if not self.has_ended:
+                await self._drawn.wait()
+
+    async def until_ended(self) -> None:
+        await asyncio.wait([self._drawer])
+
+    def read(self) -> str:
+        """The screen, after what has scrolled off it since the last reading."""
+        screen, lines = self.screen, [line.text.rstrip() for line in self.screen.text_lines()]
+        if screen.lost or self._skipped:
+            lines.insert(0, "[Earlier output is left out. To keep all of it, send it to a file.]")
+        screen.history.clear()
+        screen.lost, self._skipped = 0, False
+        return "\n".join(lines).rstrip()
+
+    def remarks(self) -> list[str]:
+        """What the text alone does not show."""
+        screen, cursor, remarks = self.screen, self.screen.cursor, []
+        if screen.is_full_screen and not cursor.hidden:
+            remarks.append(f"The cursor is at row {cursor.y + 1}, column {cursor.x + 1}.")
+        if marked := [f"row {row}: {one_line(text, 60)}" for row, text in screen.highlighted()]:
+            more = [counted(len(marked) - 5, "other")] if len(marked) > 5 else []
+            remarks.append(f"Highlighted: {'; '.join([*marked[:5], *more])}")
+        return remarks
+
+    async def close(self) -> None:
+        self._drawer.cancel()
+        await self.service.stop()
+
+    def _send(self, text: str) -> None:
+        self.service.write(text.encode("utf-8", "surrogateescape"))
+
+    def _calm(self) -> float:
+        if self._answered and self.screen.is_full_screen:
+            return _FULL_SCREEN_SECONDS
+        return _PROMPT_SECONDS if self._answered and self.screen.cursor.x else _SILENT_SECONDS
+
+    async def _stirs(self, seconds: float) -> bool:
+        """Whether anything has come since `_drawn` was cleared, or comes in this time."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if self._backlog else seconds):
+                await self._drawn.wait()
+        return self._drawn.is_set() or bool(self._backlog)
+
+    def _searchable(self, only_new: bool) -> str:
+        """Neither the old prompt nor the echo of what was typed is an answer."""
+        stamp = self.screen.stamp if only_new else 0
+        lines = [line.text for line in self.screen.text_lines() if line.stamp >= stamp]
+        if only_new and lines and lines[0] != self._prompt and self._echo.startswith(lines[0]):
+            del lines[0]
+        return "\n".join(lines)
+
+    async def _receive(self, data: bytes) -> None:
+        began = time.thread_time()
+        self._backlog += data
+        if len(self._backlog) > _MAX_BACKLOG:
+            self._skip(len(self._backlog) - _MAX_BACKLOG // 2)
+        self._arrived.set()
+        # While we wait, so does the program.
+        await self._receiving.spend(_FRAME_SECONDS + time.thread_time() - began)
+
+    async def _draw(self) -> None:
+        try:
+            while self._backlog or not self.service.ended.done():
+                if not self._backlog:
+                    self._arrived.clear()
+                    await self._arrived.wait()
+                    continue
+                began = time.thread_time()
+                self._draw_some()
+                await self._drawing.spend(time.thread_time() - began)
+        finally:
+            self._drawn.set()
+
+    def _draw_some(self) -> None:
+        backlog, screen = self._backlog, self.screen
+        if len(backlog) > _SLICE and not screen.is_full_screen:
+            # These lines would scroll out of the history.
+            doomed, *kept = backlog.rsplit(b"\n", HISTORY + ROWS)
+            if len(kept) == HISTORY + ROWS:
+                self._skip(len(doomed))
+        self._parser.feed(bytes(backlog[:_SLICE]))
+        del backlog[:_SLICE]
+        if not self.service.unsent:  # Or one that asks and never reads would fill our memory.
+            self._send(screen.replies)
+        screen.replies, self._answered = "", True
+        self._drawn.set()
+
+    def _skip(self, count: int) -> None:
+        if count:
+            self._parser.skip(bytes(self._backlog[:count]))
+            del self._backlog[:count]
+            self._skipped = True
