@@ -10,7 +10,18 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import calls, commands, crucible, egress, files, pages, scale, sessions, steps
+from benchmarks import (
+    calls,
+    commands,
+    crucible,
+    egress,
+    files,
+    pages,
+    scale,
+    sessions,
+    steps,
+    terminal,
+)
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.sandbox.engine import connect
 
@@ -19,6 +30,7 @@ GROUPS = {
     "files": files.measure,
     "sessions": sessions.measure,
     "steps": steps.measure,
+    "terminal": terminal.measure,
     "scale": scale.measure,
     "egress": egress.measure,
     "commands": commands.measure,
