@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import importlib
 import os
 import platform
 import tempfile
@@ -10,33 +11,22 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import (
-    calls,
-    commands,
-    crucible,
-    egress,
-    files,
-    pages,
-    scale,
-    sessions,
-    steps,
-    terminal,
-)
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.sandbox.engine import connect
 
-GROUPS = {
-    "calls": calls.measure,
-    "files": files.measure,
-    "sessions": sessions.measure,
-    "steps": steps.measure,
-    "terminal": terminal.measure,
-    "scale": scale.measure,
-    "egress": egress.measure,
-    "commands": commands.measure,
-    "crucible": crucible.measure,
-    "pages": pages.measure,
-}
+GROUPS = (
+    "calls",
+    "files",
+    "sessions",
+    "steps",
+    "terminal",
+    "scale",
+    "egress",
+    "commands",
+    "crucible",
+    "pages",
+)
+"""Each is a module here, with a `measure`."""
 
 
 async def main(groups: list[str], scratch: Path) -> None:
@@ -44,7 +34,7 @@ async def main(groups: list[str], scratch: Path) -> None:
     table = Table("operation", "ours", "compared with", "result", "target", "", box=None)
     for name in groups:
         with console.status(f"Measuring {name}"):
-            async for row in GROUPS[name](scratch):
+            async for row in importlib.import_module(f"benchmarks.{name}").measure(scratch):
                 verdict = {True: "[green]met", False: "[red]MISSED", None: ""}[row.met]
                 table.add_row(*row[:5], verdict)
     console.print(
