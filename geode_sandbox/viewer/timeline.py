@@ -35,12 +35,12 @@ def sessions() -> list[dict[str, Any]]:
 def news(records: Records, rows_seen: int, receipts_seen: int) -> dict[str, Any]:
     """The entries are in no order: the page sorts them in among those that it has."""
     rows = read_journal(records.state, "timeline", records.record.id, rows_seen, PAGE)
-    receipts = list(islice(records.log.closed(receipts_seen), PAGE))
+    receipts = list(map(brief_call, islice(records.log.closed(receipts_seen), PAGE)))
     return {
         "about": _about(records),
         "entries": [
             *(_entry(row) for row in rows if row["kind"] != "call" or not row["receipt"]),
-            *map(brief_call, receipts),
+            *receipts,
         ],
         "unfinished": [brief_call(r) | whole_call(r) for r in records.log.unfinished()],
         "rows": rows_seen + len(rows),

@@ -4,6 +4,7 @@ import shlex
 import pytest
 from playwright.sync_api import expect
 
+from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.store.sessions import SessionLock, Sessions
 from tests.browser import MARKUP
 from tests.cli.commands import started
@@ -43,6 +44,7 @@ def test_a_run_in_another_process_is_shown_live_and_its_markup_stays_text(
         assert run.wait(60) == 0
     expect(page.locator("#about .pill")).to_have_text("completed")
     expect(page.locator("#unfinished .call")).to_have_count(0)
+    expect(page.locator("#about dl")).to_contain_text("Cost$0.00Receipts2Refused1")
     for selector in ("h1", "#sessions p >> nth=0", ".message p", ".reply p", ".output >> nth=0"):
         expect(page.locator(selector)).to_have_text(MARKUP)
     expect(page.locator(".call summary .pill")).to_have_text(
@@ -81,6 +83,10 @@ def test_the_screen_follows_a_running_session_and_unknown_rows_are_plain(address
     page.get_by_alt_text("Screenshot at receipt 1").first.click()
     expect(page.locator("#screen img")).to_have_js_property("naturalWidth", 20)
     expect(page.locator(".event b")).to_have_text([MARKUP, '{"a": [1]}'])
+    filler.call(state="uncertain")
+    expect(page.locator("[data-receipt='3'] .pill").last).to_have_text("uncertain")
+    filler.records.log.close(Receipt(tool="settle", outcome="ok"), "committed", settles=3)
+    expect(page.locator("[data-receipt='3'] .pill").last).to_have_text("reconciled")
     Sessions(filler.records.state).remove(filler.records.record)
     expect(page.get_by_role("alert")).to_contain_text("There is no session 'desk'")
 

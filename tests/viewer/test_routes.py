@@ -88,6 +88,15 @@ def test_pages_of_news_hold_each_entry_once(home, monkeypatch):
     assert shown == [f"{kind} {number}" for number in range(7) for kind in ("call", "text")]
 
 
+def test_a_call_too_large_for_its_row_is_still_shown(home):
+    filler = Filler("s")
+    call = {"tool": "bash", "status": "denied", "error_type": "policy_denied", "receipt": None}
+    filler.journal.note("call", **call, output="No.", arguments={"command": ["x"] * 100_000})
+    [entry] = timeline.news(filler.records, 0, 0)["entries"]
+    assert entry["gist"].startswith('arguments={"command": ["x"')
+    assert "were cut here" in timeline.call_in_row(filler.records, 1)["arguments"][0][1]
+
+
 def test_the_diff_at_a_receipt_hides_nothing_and_is_bounded(home):
     filler = Filler("s")
     filler.call(files={"a": b"one\n", "b": b"\0\1", "big": b"x" * 3 * 2**20, "c": b"c\n"})

@@ -50,8 +50,11 @@ def whole_try(folder: Path, trial: Trial) -> dict[str, Any]:
             f"Line {len(receipts) + 1} of {RECEIPTS_FILE} is damaged, so the calls end there."
         )
     spans = _agent_spans(trial)
-    agents = (r for r in receipts if any(s.started_at <= r.started_at <= s.ended_at for s in spans))
-    files = net_changes(change for receipt in agents for change in receipt.changes)
+
+    def by_agent(receipt: Receipt) -> bool:
+        return any(span.started_at <= receipt.started_at <= span.ended_at for span in spans)
+
+    files = net_changes(change for each in filter(by_agent, receipts) for change in each.changes)
     files.sort(key=lambda change: not change.is_tracked)
     shown = _worth_showing(receipts, trial)
     if len(shown) < len(receipts):
@@ -72,7 +75,11 @@ def whole_try(folder: Path, trial: Trial) -> dict[str, Any]:
         "verifier": list(_verifier_output(folder)),
         "files": shown_changes(files[:_MAX_FILES]),
         "changed": len(files),
-        "calls": [brief_call(r) | {"whole": whole_call(r, _CALL_TEXT, _CALL_FILES)} for r in shown],
+        "calls": [
+            brief_call(r)
+            | {"whole": whole_call(r, _CALL_TEXT, _CALL_FILES), "by_agent": by_agent(r)}
+            for r in shown
+        ],
     }
 
 

@@ -55,7 +55,7 @@ export class Timeline {
       this.#match();
       const total = this.#matching.length;
       if (follows) this.#draw(Math.max(this.#start, total - 2 * WINDOW), total);
-      else this.#draw(this.#start, hasLast ? Math.min(total, this.#end + WINDOW) : this.#end);
+      else this.#draw(this.#start, Math.max(this.#end, this.#start + 2 * WINDOW));
     }
     if ((this.#showUnfinished(unfinished, isActive) || hasNews) && follows) this.#toBottom();
   }

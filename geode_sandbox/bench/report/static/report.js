@@ -52,21 +52,18 @@ function passPanels(data) {
   };
   const onchange = ({ target }) => draw(target.checked ? data.pass_rates_invalid_as_failed : data.pass_rates);
   draw(data.pass_rates);
-  return el(
-    "div.columns.wide",
-    panel("Passing in k attempts", legend([["live", "pass@k: any passes"], ["warn", "pass^k: all pass"]]), plot),
-    panel(
-      "With 95% intervals",
-      data.invalid && el("label.legend", el("p", el("input", { type: "checkbox", onchange }), "Count invalid as failed")),
-      figures,
-    ),
-  );
+  const choice = el("label", el("input", { type: "checkbox", onchange }), " Count invalid as failed");
+  const lines = legend([["live", "pass@k: any passes"], ["warn", "pass^k: all pass"]]);
+  return [
+    panel("Pass rates, with 95% intervals", data.invalid && el("p.soft", choice), figures),
+    data.pass_rates_invalid_as_failed.length > 1 && panel("Passing in k attempts", lines, plot),
+  ];
 }
 
-function spreadPanel(title, trials, valueOf, word, without) {
+function spreadPanel(title, trials, valueOf, word) {
   const known = trials.filter((trial) => valueOf(trial) !== null);
   const values = known.map(valueOf).sort((a, b) => a - b);
-  if (!values.at(-1)) return panel(title, null, el("p.empty", without));
+  if (!values.at(-1)) return null;
   const median = (values[(values.length - 1) >> 1] + values[values.length >> 1]) / 2;
   const unknown = trials.length - known.length;
   const remark = `median ${word(median)}, most ${word(values.at(-1))}${unknown ? `, ${unknown} unknown` : ""}`;
@@ -75,13 +72,12 @@ function spreadPanel(title, trials, valueOf, word, without) {
 }
 
 function plotPanels(trials) {
-  const seconds = (value) => (value < 600 ? `${decimal(Number(value.toPrecision(3)))} s` : duration(value));
+  const seconds = (value) => (value < 600 ? `${Number(value.toPrecision(3))} s` : duration(value));
   const usd = (value) => (value && value < 0.01 ? `$${Number(value.toPrecision(2))}` : `$${value.toFixed(2)}`);
-  return el(
-    "div.columns.wide",
-    spreadPanel("Trials by cost", trials, (trial) => trial.cost_usd, usd, "No trial has a known cost above $0."),
-    spreadPanel("Trials by time", trials, (trial) => trial.seconds, seconds, "No trial has ended."),
-  );
+  return [
+    spreadPanel("Trials by cost", trials, (trial) => trial.cost_usd, usd),
+    spreadPanel("Trials by time", trials, (trial) => trial.seconds, seconds),
+  ];
 }
 
 function flagPanel(trials) {
@@ -121,8 +117,7 @@ byId("report").append(...[
   el("header", el("h1", data.subject), el("p.soft", `${counted(data.tasks, "task")} · ${data.jobs.join(", ")} · ${started}`)),
   ...data.warnings.map((text) => el("p.warning.warn", text)),
   headline(data, trials),
-  passPanels(data),
-  plotPanels(trials),
+  el("div.columns.wide", passPanels(data), plotPanels(trials)),
   flagPanel(trials),
   brokenPanel(data.broken),
   gridPanel(data.grid),

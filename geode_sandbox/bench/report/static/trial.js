@@ -51,6 +51,9 @@ function tryParts(trial, { times, detail, notes, facts, verifier, files, changed
     el("h2", `${counted(changed, "path")} changed by the agent`),
     pathList(files, changed),
     el("h2", counted(calls.length, "call")),
-    calls.map(card),
+    calls.map((call, at) => [
+      call.by_agent !== calls[at - 1]?.by_agent && el("h3", call.by_agent ? "The agent" : "Set-up and verifying"),
+      card(call),
+    ]),
   ];
 }
