@@ -34,8 +34,10 @@ def _spell(match: re.Match[str]) -> str:
     return ascii(match[0])[1:-1]
 
 
-def gist(arguments: dict[str, Any], limit: int) -> str:
-    """The argument that says most about a call."""
+def gist(arguments: dict[str, Any] | str, limit: int) -> str:
+    """The argument that says most about a call. An oversized timeline row has them as one text."""
+    if isinstance(arguments, str):
+        return one_line(arguments, limit)
     main = next((arguments[name] for name in _MAIN_ARGUMENTS if name in arguments), None)
     if main is None:
         main = [f"{name}={value}" for name, value in arguments.items()]

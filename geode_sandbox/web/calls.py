@@ -56,7 +56,7 @@ def brief_row(row: dict[str, Any]) -> dict[str, Any]:
         "kind": "call",
         "at": row["at"],
         "tool": one_line(row["tool"], 60),
-        "gist": gist(_arguments(row), _GIST),
+        "gist": gist(row["arguments"], _GIST),
         "status": row["status"],
         "seconds": None if is_refused else row["seconds"],
         "gate": "refused" if is_refused else "allowed",
@@ -67,7 +67,9 @@ def brief_row(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def whole_row(row: dict[str, Any]) -> dict[str, Any]:
-    return {"arguments": shown_fields(_arguments(row)), "output": printable(row["output"] or "")}
+    given = row["arguments"]
+    arguments = given if isinstance(given, dict) else {"arguments": given}
+    return {"arguments": shown_fields(arguments), "output": printable(row["output"] or "")}
 
 
 def shown_fields(fields: dict[str, Any], limit: int = MAX_OUTPUT) -> list[tuple[str, str]]:
@@ -86,12 +88,6 @@ def shown_changes(changes: Sequence[Change]) -> list[tuple[str, str]]:
         (change.kind, one_line(change.path.removeprefix(f"{WORKSPACE}/")) + change.remark)
         for change in changes
     ]
-
-
-def _arguments(row: dict[str, Any]) -> dict[str, Any]:
-    """The timeline keeps those of an oversized row as one cut text."""
-    arguments = row["arguments"]
-    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 def _status(receipt: Receipt) -> str:

@@ -28,18 +28,34 @@ function enable(isEnabled) {
 }
 
 function card({ id, session, tool, reason, fields }) {
-  const button = (selector, label, answer) => el(selector, {
-    onclick: () => ask(`approvals/${encodeURIComponent(id)}/${answer}`, { method: "POST" })
-      .catch((error) => report("answer", error)),
-  }, label);
+  const button = (selector, label, answer) =>
+    el(
+      selector,
+      {
+        onclick: () =>
+          ask(`approvals/${encodeURIComponent(id)}/${answer}`, { method: "POST" }).catch((error) =>
+            report("answer", error),
+          ),
+      },
+      label,
+    );
   return el(
     "article.approval.card",
-    el("p", pill("needs approval", "warn"), " ", el("b", tool), " in ",
-      el("a", { href: `#${session}` }, session), el("span.soft", `: ${reason}`)),
+    el(
+      "p",
+      pill("needs approval", "warn"),
+      " ",
+      el("b", tool),
+      " in ",
+      el("a", { href: `#${session}` }, session),
+      el("span.soft", `: ${reason}`),
+    ),
     fieldList(fields),
-    el("div.row",
+    el(
+      "div.row",
       button("button.primary", "Approve", "once"),
       button("button", "Deny", "no"),
-      button("button", `Always allow ${tool} in this session`, "always")),
+      button("button", `Always allow ${tool} in this session`, "always"),
+    ),
   );
 }

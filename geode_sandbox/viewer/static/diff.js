@@ -44,19 +44,23 @@ async function page(path, skip) {
   const more = el("button", counted(total - shown, "more file"));
   more.onclick = async () => {
     more.disabled = true;
-    more.replaceWith(...await page(path, shown));
+    more.replaceWith(...(await page(path, shown)));
   };
   return [...files.map(fileNode), ...(shown < total ? [more] : [])];
 }
 
 function fileNode({ kind, path, lines, added, removed, note }) {
-  const file = el("details.file.card", el(
-    "summary.mono",
-    el("b", mark(kind), path),
-    added && el("span.toned.good", `+${count(added)}`),
-    removed && el("span.toned.bad", `−${count(removed)}`),
-  ));
-  const fill = () => file.append(...[lines.length && lineList(lines), note && el("p", note)].filter(Boolean));
+  const file = el(
+    "details.file.card",
+    el(
+      "summary.mono",
+      el("b", mark(kind), path),
+      added && el("span.toned.good", `+${count(added)}`),
+      removed && el("span.toned.bad", `−${count(removed)}`),
+    ),
+  );
+  const fill = () =>
+    file.append(...[lines.length && lineList(lines), note && el("p", note)].filter(Boolean));
   file.open = lines.length <= LINES_SHOWN_OPEN;
   file.open ? fill() : file.addEventListener("toggle", fill, { once: true });
   return file;
@@ -64,12 +68,19 @@ function fileNode({ kind, path, lines, added, removed, note }) {
 
 function lineList(lines) {
   let before, after;
-  return el("div.lines.mono", lines.map((line) => {
-    const sign = line[0];
-    const node = el("div", { className: TONES[sign] ?? "" }, line);
-    if (sign === "@") [before, after] = line.match(/-(\d+)\S* \+(\d+)/).slice(1).map(Number);
-    if (sign === " " || sign === "-") node.dataset.line = before++;
-    if (sign === " " || sign === "+") node.dataset.line = after++;
-    return node;
-  }));
+  return el(
+    "div.lines.mono",
+    lines.map((line) => {
+      const sign = line[0];
+      const node = el("div", { className: TONES[sign] ?? "" }, line);
+      if (sign === "@")
+        [before, after] = line
+          .match(/-(\d+)\S* \+(\d+)/)
+          .slice(1)
+          .map(Number);
+      if (sign === " " || sign === "-") node.dataset.line = before++;
+      if (sign === " " || sign === "+") node.dataset.line = after++;
+      return node;
+    }),
+  );
 }

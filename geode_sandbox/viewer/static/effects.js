@@ -53,7 +53,9 @@ export class Effects {
     const hasScreen = this.#receipts.some((call) => call.images);
     const tab = this.#tab ?? (hasScreen ? "screen" : "changes");
     Object.assign(byId("receipt"), { max: last, value: until, disabled: !last });
-    byId("receipt-name").textContent = until ? `Receipt ${count(until)} of ${count(last)}` : "At the start";
+    byId("receipt-name").textContent = until
+      ? `Receipt ${count(until)} of ${count(last)}`
+      : "At the start";
     byId("tab-screen").hidden = !hasScreen;
     for (const name of TABS) {
       byId(name).hidden = name !== tab;
@@ -79,11 +81,17 @@ export class Effects {
     const image = el("img", { src, alt: `The screen at receipt ${call.receipt}` });
     await image.decode().catch(() => {}); // The old picture stays until the new one can be drawn.
     if (key !== shownScreen) return;
-    byId("screen").replaceChildren(el(
-      "figure",
-      el("a", { href: src, target: "_blank" }, image),
-      el("figcaption.row.soft", isLive && pill("live", "live"), `Receipt ${call.receipt}: ${call.gist}`),
-    ));
+    byId("screen").replaceChildren(
+      el(
+        "figure",
+        el("a", { href: src, target: "_blank" }, image),
+        el(
+          "figcaption.row.soft",
+          isLive && pill("live", "live"),
+          `Receipt ${call.receipt}: ${call.gist}`,
+        ),
+      ),
+    );
   }
 }
 
@@ -98,12 +106,20 @@ function hostsOf(calls) {
 
 function hostTable(hosts) {
   if (!hosts.length) return el("p.empty", "No host was contacted.");
-  const rows = hosts.slice(0, HOSTS_SHOWN).map((host) => el(
-    "tr",
-    el("td.mono", host.name),
-    el("td", pill(host.allowed ? "allowed" : "blocked"), host.why !== host.name && el("p.soft", host.why)),
-    el("td.number", count(host.count)),
-  ));
+  const rows = hosts
+    .slice(0, HOSTS_SHOWN)
+    .map((host) =>
+      el(
+        "tr",
+        el("td.mono", host.name),
+        el(
+          "td",
+          pill(host.allowed ? "allowed" : "blocked"),
+          host.why !== host.name && el("p.soft", host.why),
+        ),
+        el("td.number", count(host.count)),
+      ),
+    );
   const heading = el("tr", el("th", "Host"), el("th", "Decision"), el("th.number", "Connections"));
   const more = hosts.length - rows.length;
   return el(

@@ -9,11 +9,17 @@ export const imageAddress = (session, receipt, index) =>
 // Each gives the words and tone of an event's label, and the fields that the label leaves to say.
 const EVENTS = {
   session_opened: () => ["session opened", "plain", []],
-  turn_ended: ({ reason }) =>
-    [reason === "natural" ? "turn completed" : `turn ended: ${reason}`, toneOf(reason), ["error"]],
+  turn_ended: ({ reason }) => [
+    reason === "natural" ? "turn completed" : `turn ended: ${reason}`,
+    toneOf(reason),
+    ["error"],
+  ],
   verification: ({ verified }) =>
-    verified === "true" ? ["verified", "good", []]
-      : verified ? ["not verified", "bad", ["problem"]] : ["nothing checked the answer", "plain", []],
+    verified === "true"
+      ? ["verified", "good", []]
+      : verified
+        ? ["not verified", "bad", ["problem"]]
+        : ["nothing checked the answer", "plain", []],
   approval: ({ approved }) =>
     approved === "true" ? ["approved", "live", ["tool"]] : ["not approved", "bad", ["tool"]],
   child_completed: () => ["child completed", "good", []],
@@ -36,9 +42,16 @@ export function unfinishedNode(entry, isActive) {
 function call(session, entry) {
   const { receipt, row, images = 0, has_diff } = entry;
   const href = `#${session}/${receipt}`;
-  const picture = (_, index) => el("a", { href }, el("img", {
-    loading: "lazy", src: imageAddress(session, receipt, index), alt: `Screenshot at receipt ${receipt}`,
-  }));
+  const picture = (_, index) =>
+    el(
+      "a",
+      { href },
+      el("img", {
+        loading: "lazy",
+        src: imageAddress(session, receipt, index),
+        alt: `Screenshot at receipt ${receipt}`,
+      }),
+    );
   const load = () => ask(`sessions/${session}/${receipt ? `receipts/${receipt}` : `rows/${row}`}`);
   const card = callCard(entry, load, () => [
     images > 0 && el("div.row", Array.from({ length: images }, picture)),

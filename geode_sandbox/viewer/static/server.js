@@ -6,7 +6,9 @@ const problems = new Map();
 
 export async function ask(path, options) {
   const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The viewer has stopped. Run `geode-sandbox view` again, and open its new address.");
+    throw new Error(
+      "The viewer has stopped. Run `geode-sandbox view` again, and open its new address.",
+    );
   });
   if (response.ok) return response.json();
   const { error } = await response.json().catch(() => ({ error: response.statusText }));

@@ -74,17 +74,22 @@ export class SessionPage {
     this.#heading = state;
     document.title = `${title || session} · geode-sandbox`;
     const cost = cost_usd === null ? "unknown" : money(cost_usd);
-    const tokens = usage && `${compact.format(usage.input_tokens)} / ${compact.format(usage.output_tokens)}`;
+    const tokens =
+      usage && `${compact.format(usage.input_tokens)} / ${compact.format(usage.output_tokens)}`;
     byId("about").replaceChildren(
-      el("div", el("h1.clip", { title }, title || session), el(
-        "p.row",
-        pill(status),
-        el("code", session),
-        model && el("span.clip", { title: model }, model.replace(/^replay\/.*\//, "replay/")),
-        el("span.clip", { title: "Image" }, image),
-        repo && el("span.clip", { title: repo }, repo.split("/").findLast(Boolean)),
-        forked_from && el("a", { href: `#${forked_from}` }, `forked from ${forked_from}`),
-      )),
+      el(
+        "div",
+        el("h1.clip", { title }, title || session),
+        el(
+          "p.row",
+          pill(status),
+          el("code", session),
+          model && el("span.clip", { title: model }, model.replace(/^replay\/.*\//, "replay/")),
+          el("span.clip", { title: "Image" }, image),
+          repo && el("span.clip", { title: repo }, repo.split("/").findLast(Boolean)),
+          forked_from && el("a", { href: `#${forked_from}` }, `forked from ${forked_from}`),
+        ),
+      ),
       el(
         "dl.stats",
         usage && stat("Cost", budget ? `${cost} of ${money(budget)}` : cost),

@@ -64,7 +64,8 @@ export class Timeline {
   choose(receipt) {
     this.#chosen = receipt;
     const index = this.#matching.findIndex((entry) => receipt && entry.receipt === receipt);
-    if (index < 0 || (index >= this.#start && index < this.#end)) this.#draw(this.#start, this.#end);
+    if (index < 0 || (index >= this.#start && index < this.#end))
+      this.#draw(this.#start, this.#end);
     else this.#draw(Math.max(0, index - WINDOW / 2), index + WINDOW / 2);
     this.#nodes.get(this.#matching[index])?.scrollIntoView({ block: "nearest" });
   }
@@ -73,7 +74,8 @@ export class Timeline {
   step(by) {
     const calls = () => [...byId("entries").querySelectorAll(".call")];
     const current = document.activeElement.closest("#entries .call");
-    if (current && current === calls().at(by > 0 ? -1 : 0)) byId(by > 0 ? "later" : "earlier").click();
+    if (current && current === calls().at(by > 0 ? -1 : 0))
+      byId(by > 0 ? "later" : "earlier").click();
     const { top } = byId("timeline").getBoundingClientRect();
     const next = current
       ? calls()[calls().indexOf(current) + by]
@@ -86,7 +88,8 @@ export class Timeline {
     const words = byId("find-entry").value.toLowerCase().split(" ").filter(Boolean);
     const passes = FILTERS[byId("filter").value];
     this.#matching = this.entries.filter(
-      (entry) => passes(entry) && words.every((word) => (entry.words ??= wordsOf(entry)).includes(word)),
+      (entry) =>
+        passes(entry) && words.every((word) => (entry.words ??= wordsOf(entry)).includes(word)),
     );
   }
 
@@ -111,10 +114,16 @@ export class Timeline {
     for (const [entry, node] of this.#nodes) {
       node.classList.toggle("chosen", entry.receipt === this.#chosen);
     }
-    const none = el("p.empty", this.entries.length ? "Nothing matches." : "Nothing has happened yet.");
+    const none = el(
+      "p.empty",
+      this.entries.length ? "Nothing matches." : "Nothing has happened yet.",
+    );
     arrange(byId("entries"), total ? [...this.#nodes.values()] : [none]);
     Object.assign(byId("earlier"), { hidden: !start, textContent: `${count(start)} earlier` });
-    Object.assign(byId("later"), { hidden: end >= total, textContent: `${count(total - end)} later` });
+    Object.assign(byId("later"), {
+      hidden: end >= total,
+      textContent: `${count(total - end)} later`,
+    });
   }
 
   #showUnfinished(calls, isActive) {
@@ -131,6 +140,14 @@ export class Timeline {
 }
 
 function wordsOf({ kind, tool, gist, output, text, fields, changes, hosts }) {
-  const parts = [tool ?? kind, gist, output, text, fields, changes, hosts?.map((host) => host.name)];
+  const parts = [
+    tool ?? kind,
+    gist,
+    output,
+    text,
+    fields,
+    changes,
+    hosts?.map((host) => host.name),
+  ];
   return parts.flat(2).join(" ").toLowerCase();
 }

@@ -25,7 +25,8 @@ export const count = (number) => number.toLocaleString("en");
 export const counted = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const money = (usd) => `$${usd.toFixed(usd && usd < 0.1 ? 4 : 2)}`;
 export const toneOf = (word) => Object.keys(TONES).find((t) => TONES[t].includes(word)) ?? "bad";
-export const pill = (word, tone = toneOf(word)) => el(`span.pill.${tone}`, word.replaceAll("_", " "));
+export const pill = (word, tone = toneOf(word)) =>
+  el(`span.pill.${tone}`, word.replaceAll("_", " "));
 export const stat = (name, value) => el("div", el("dt", name), el("dd", value));
 export const mark = (kind) => el(`span.mark.${kind}`, { title: kind }, MARKS[kind]);
 
@@ -36,23 +37,35 @@ export function duration(seconds) {
 }
 
 export function fieldList(fields) {
-  return el("dl.fields", fields.map(([name, value]) => [el("dt", name), el("dd", el("pre", value))]));
+  return el(
+    "dl.fields",
+    fields.map(([name, value]) => [el("dt", name), el("dd", el("pre", value))]),
+  );
 }
 
 export function pathList(changes, total = changes.length, ignored = 0) {
   const more = total - ignored - changes.length;
   const rest = [more > 0 && `${count(more)} more`, ignored && counted(ignored, "ignored path")];
-  return total > 0 && el(
-    "ul.paths.mono",
-    changes.map(([kind, path]) => el("li", mark(kind), path)),
-    rest.some(Boolean) && el("li.soft", rest.filter(Boolean).join(", ")),
+  return (
+    total > 0 &&
+    el(
+      "ul.paths.mono",
+      changes.map(([kind, path]) => el("li", mark(kind), path)),
+      rest.some(Boolean) && el("li.soft", rest.filter(Boolean).join(", ")),
+    )
   );
 }
 
 function hostList(hosts = [], limit = Infinity) {
-  const chips = hosts.slice(0, limit).map(({ name, allowed, count, why }) =>
-    el(`span.pill.${allowed ? "plain" : "bad"}`, { title: why },
-      `${allowed ? "→" : "blocked"} ${name}${count > 1 ? ` ×${count}` : ""}`));
+  const chips = hosts
+    .slice(0, limit)
+    .map(({ name, allowed, count, why }) =>
+      el(
+        `span.pill.${allowed ? "plain" : "bad"}`,
+        { title: why },
+        `${allowed ? "→" : "blocked"} ${name}${count > 1 ? ` ×${count}` : ""}`,
+      ),
+    );
   const more = hosts.length > limit && el("span.soft", `${hosts.length - limit} more`);
   return hosts.length > 0 && el("div.row", chips, more);
 }
@@ -60,35 +73,51 @@ function hostList(hosts = [], limit = Infinity) {
 /** `call` is from web/calls.py. `load` gives the rest of it, when it is first opened. */
 export function callCard(call, load, extras = () => []) {
   const output = (text) => text && el("pre.output", text);
-  const details = el("details", el(
-    "summary",
-    el("span.ordinal", call.receipt ? String(call.receipt) : ""),
-    el("b.clip", call.tool),
-    el("code.clip", call.gist),
-    call.child && pill(`child ${call.child}`, "live"),
-    call.gate && Object.assign(pill(call.gate), { title: call.decision }),
-    call.gate !== "refused" && pill(call.status),
-    el("span.took", call.seconds != null && duration(call.seconds)),
-  ));
-  details.addEventListener("toggle", async () => {
-    const whole = await Promise.resolve(load()).catch((error) => ({ notes: [error.message] }));
-    details.append(el(
+  const details = el(
+    "details",
+    el(
+      "summary",
+      el("span.ordinal", call.receipt ? String(call.receipt) : ""),
+      el("b.clip", call.tool),
+      el("code.clip", call.gist),
+      call.child && pill(`child ${call.child}`, "live"),
+      call.gate && Object.assign(pill(call.gate), { title: call.decision }),
+      call.gate !== "refused" && pill(call.status),
+      el("span.took", call.seconds != null && duration(call.seconds)),
+    ),
+  );
+  details.addEventListener(
+    "toggle",
+    async () => {
+      const whole = await Promise.resolve(load()).catch((error) => ({ notes: [error.message] }));
+      details.append(
+        el(
+          "div.body",
+          fieldList([
+            ...(call.decision ? [["gate", call.decision]] : []),
+            ...(whole.arguments ?? []),
+          ]),
+          output(whole.output),
+          whole.notes?.map((note) => el("p.notes", note)),
+          pathList(whole.changes ?? [], call.changed),
+          hostList(call.hosts),
+          extras(),
+        ),
+      );
+    },
+    { once: true },
+  );
+  return el(
+    "article.call.card",
+    details,
+    el(
       "div.body",
-      fieldList([...(call.decision ? [["gate", call.decision]] : []), ...(whole.arguments ?? [])]),
-      output(whole.output),
-      whole.notes?.map((note) => el("p.notes", note)),
-      pathList(whole.changes ?? [], call.changed),
-      hostList(call.hosts),
+      output(call.output),
+      pathList(call.changes ?? [], call.changed, call.ignored),
+      hostList(call.hosts, HOSTS_SHOWN),
       extras(),
-    ));
-  }, { once: true });
-  return el("article.call.card", details, el(
-    "div.body",
-    output(call.output),
-    pathList(call.changes ?? [], call.changed, call.ignored),
-    hostList(call.hosts, HOSTS_SHOWN),
-    extras(),
-  ));
+    ),
+  );
 }
 
 /** Runs `keys[key]` on a plain key press, unless the user is typing. */

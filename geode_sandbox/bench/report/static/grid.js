@@ -1,4 +1,3 @@
-
 // The grid: a row for each task, and a cell for each attempt.
 
 const ROWS_AT_ONCE = 500;
@@ -11,8 +10,12 @@ const TASK_FILTERS = {
   "Flagged or broken": (task) => task.trials.some((trial) => trial.flags.length || trial.broken),
 };
 const GRID_COLUMNS = [
-  ["Task", "name"], ["Attempts"], ["Passed", "passed"], ["Mean reward", "mean"],
-  ["Mean cost", "cost"], ["Mean time", "seconds"],
+  ["Task", "name"],
+  ["Attempts"],
+  ["Passed", "passed"],
+  ["Mean reward", "mean"],
+  ["Mean cost", "cost"],
+  ["Mean time", "seconds"],
 ];
 
 function gridPanel(grid) {
@@ -21,9 +24,14 @@ function gridPanel(grid) {
   let [key, direction] = ["name", 1];
   const draw = (limit) => {
     const text = search.value.toLowerCase();
-    const shown = tasks.filter((t) => t.name.toLowerCase().includes(text) && TASK_FILTERS[filter.value](t));
+    const shown = tasks.filter(
+      (t) => t.name.toLowerCase().includes(text) && TASK_FILTERS[filter.value](t),
+    );
     shown.sort((a, b) => direction * ((a[key] > b[key]) - (a[key] < b[key])));
-    arrange(body, shown.slice(0, limit).map((task) => (task.row ??= taskRow(task))));
+    arrange(
+      body,
+      shown.slice(0, limit).map((task) => (task.row ??= taskRow(task))),
+    );
     more.hidden = shown.length <= limit;
     more.textContent = `${count(shown.length - limit)} more`;
     more.onclick = () => draw(limit + ROWS_AT_ONCE);
@@ -37,18 +45,41 @@ function gridPanel(grid) {
     redraw();
   };
   const headings = GRID_COLUMNS.map(([title, own], at) =>
-    el(at > 1 ? "th.number" : "th", own ? el("button", { onclick: () => sortBy(own) }, title) : title));
-  const search = el("input", { id: "find", type: "search", placeholder: "Find a task", ariaLabel: "Find a task", oninput: redraw });
-  const filter = el("select", { ariaLabel: "Show", onchange: redraw }, Object.keys(TASK_FILTERS).map((name) => el("option", name)));
+    el(
+      at > 1 ? "th.number" : "th",
+      own ? el("button", { onclick: () => sortBy(own) }, title) : title,
+    ),
+  );
+  const search = el("input", {
+    id: "find",
+    type: "search",
+    placeholder: "Find a task",
+    ariaLabel: "Find a task",
+    oninput: redraw,
+  });
+  const filter = el(
+    "select",
+    { ariaLabel: "Show", onchange: redraw },
+    Object.keys(TASK_FILTERS).map((name) => el("option", name)),
+  );
   redraw();
-  const marks = legend([["passed", "✓ passed"], ["failed", "✕ failed"], ["invalid", "! invalid"], ["warn", "⚑ flagged"]]);
-  return panel("Tasks", [marks, search, filter],
-    el("div.overflowing", el("table", { id: "grid" }, el("thead", el("tr", headings)), body), more));
+  const marks = legend([
+    ["passed", "✓ passed"],
+    ["failed", "✕ failed"],
+    ["invalid", "! invalid"],
+    ["warn", "⚑ flagged"],
+  ]);
+  return panel(
+    "Tasks",
+    [marks, search, filter],
+    el("div.overflowing", el("table", { id: "grid" }, el("thead", el("tr", headings)), body), more),
+  );
 }
 
 /** What is not known is -Infinity, so that it sorts. */
 function withTotals(task) {
-  const mean = (values) => (values.length && !values.includes(null) ? sum(values) / values.length : -Infinity);
+  const mean = (values) =>
+    values.length && !values.includes(null) ? sum(values) / values.length : -Infinity;
   const scored = task.trials.filter((trial) => trial.reward !== null);
   return {
     ...task,
@@ -83,12 +114,16 @@ function trialCell(trial, isFirst) {
   return el(
     `button.cell.${outcome}${flags.length ? ".flagged" : ""}`,
     { title: label, ariaLabel: label, tabIndex: isFirst ? 0 : -1, onclick: () => openTrial(trial) },
-    isPartial ? (Math.floor(reward * 100 + 1e-9) / 100).toFixed(2).slice(1) : { passed: "✓", failed: "✕", invalid: "!" }[outcome],
+    isPartial
+      ? (Math.floor(reward * 100 + 1e-9) / 100).toFixed(2).slice(1)
+      : { passed: "✓", failed: "✕", invalid: "!" }[outcome],
   );
 }
 
 function moveInGrid(event) {
-  const [down, right] = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ?? [];
+  const [down, right] =
+    { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key] ??
+    [];
   if (down === undefined) return;
   event.preventDefault();
   const cellsOf = (row) => [...row.querySelectorAll("button.cell")];

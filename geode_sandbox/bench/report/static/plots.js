@@ -1,4 +1,3 @@
-
 // The plots, as SVG.
 
 const PLOT = { width: 540, height: 200, left: 40, right: 526, top: 8, bottom: 178 };
@@ -24,7 +23,8 @@ function frame(label, xTicks, yTicks, marks) {
       shape("text", { x: PLOT.left - 7, y: up(share) + 4, "text-anchor": "end" }, text),
     ]),
     xTicks.map(([share, text]) =>
-      shape("text", { x: across(share), y: PLOT.height - 4, "text-anchor": "middle" }, text)),
+      shape("text", { x: across(share), y: PLOT.height - 4, "text-anchor": "middle" }, text),
+    ),
     marks,
   );
 }
@@ -40,19 +40,31 @@ function histogram(label, trials, valueOf, word) {
   const most = greatest(trials.map(valueOf));
   const width = roundStep(most / BINS);
   const bins = Array.from({ length: Math.floor(most / width) + 1 }, () => [0, 0, 0]);
-  for (const trial of trials) bins[Math.floor(valueOf(trial) / width)][OUTCOMES.indexOf(trial.outcome)]++;
+  for (const trial of trials)
+    bins[Math.floor(valueOf(trial) / width)][OUTCOMES.indexOf(trial.outcome)]++;
   const step = Math.max(1, roundStep(greatest(bins.map(sum)) / 4));
   const steps = Math.ceil(greatest(bins.map(sum)) / step);
-  const bars = bins.flatMap((bin, at) => bin.map((number, kind) => {
-    const [low, high] = [kind, kind + 1].map((end) => up(sum(bin.slice(0, end)) / (step * steps)));
-    const x = across(at / bins.length) + 1;
-    const size = { width: across((at + 1) / bins.length) - x - 1, height: low - high };
-    const title = `${word(at * width)} to ${word((at + 1) * width)}: ${number} ${OUTCOMES[kind]}`;
-    return number ? shape("rect", { class: OUTCOMES[kind], x, y: high, ...size }, shape("title", {}, title)) : [];
-  }));
+  const bars = bins.flatMap((bin, at) =>
+    bin.map((number, kind) => {
+      const [low, high] = [kind, kind + 1].map((end) =>
+        up(sum(bin.slice(0, end)) / (step * steps)),
+      );
+      const x = across(at / bins.length) + 1;
+      const size = { width: across((at + 1) / bins.length) - x - 1, height: low - high };
+      const title = `${word(at * width)} to ${word((at + 1) * width)}: ${number} ${OUTCOMES[kind]}`;
+      return number
+        ? shape("rect", { class: OUTCOMES[kind], x, y: high, ...size }, shape("title", {}, title))
+        : [];
+    }),
+  );
   const xTicks = [...bins, null].map((_, at) => [at / bins.length, word(at * width)]);
   const yTicks = Array.from({ length: steps + 1 }, (_, at) => [at / steps, count(at * step)]);
-  return frame(label, xTicks.filter((_, at) => at % 5 === 0), yTicks, bars);
+  return frame(
+    label,
+    xTicks.filter((_, at) => at % 5 === 0),
+    yTicks,
+    bars,
+  );
 }
 
 function passPlot(rates) {
@@ -94,5 +106,8 @@ function intervalMeter(mean, [low, high]) {
 }
 
 function shareMeter(parts) {
-  return el("div.meter", parts.map(([tone, flex]) => flex && styled(el(`i.${tone}`), { flex })));
+  return el(
+    "div.meter",
+    parts.map(([tone, flex]) => flex && styled(el(`i.${tone}`), { flex })),
+  );
 }

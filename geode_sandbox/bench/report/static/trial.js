@@ -1,4 +1,3 @@
-
 // One trial, opened beside the report.
 
 let packedTries;
@@ -9,19 +8,32 @@ async function openTrial(trial) {
   const [dialog, body] = [byId("trial"), el("div")];
   const choose = (chosen) => {
     const isLast = chosen === tries.at(-1);
-    body.replaceChildren(...tryParts(trial, chosen, isLast ? trial.flags : []).flat(2).filter(Boolean));
+    body.replaceChildren(
+      ...tryParts(trial, chosen, isLast ? trial.flags : [])
+        .flat(2)
+        .filter(Boolean),
+    );
   };
-  const options = tries.map((each, at) => el("option", { value: at, selected: true },
-    `Try ${each.try}: ${each.cause ? `invalid, ${each.cause}` : each.outcome}`));
+  const options = tries.map((each, at) =>
+    el(
+      "option",
+      { value: at, selected: true },
+      `Try ${each.try}: ${each.cause ? `invalid, ${each.cause}` : each.outcome}`,
+    ),
+  );
   choose(tries.at(-1));
-  dialog.replaceChildren(el(
-    "header",
-    el("h1.clip", trial.task),
-    el("span.soft", `attempt ${trial.attempt}`),
-    pill(verdict(trial), trial.outcome),
-    tries.length > 1 && el("select", { ariaLabel: "Try", onchange: (e) => choose(tries[e.target.value]) }, options),
-    el("button", { onclick: () => dialog.close() }, "Close"),
-  ), body);
+  dialog.replaceChildren(
+    el(
+      "header",
+      el("h1.clip", trial.task),
+      el("span.soft", `attempt ${trial.attempt}`),
+      pill(verdict(trial), trial.outcome),
+      tries.length > 1 &&
+        el("select", { ariaLabel: "Try", onchange: (e) => choose(tries[e.target.value]) }, options),
+      el("button", { onclick: () => dialog.close() }, "Close"),
+    ),
+    body,
+  );
   dialog.showModal();
   dialog.scrollTop = 0;
 }
@@ -39,11 +51,17 @@ function tryParts(trial, { times, detail, notes, facts, verifier, files, changed
       "dl.stats",
       stat(trial.tries > 1 ? "Cost of all tries" : "Cost", price(trial.cost_usd)),
       Object.entries(times).map(([phase, seconds]) =>
-        stat(phase[0].toUpperCase() + phase.slice(1), duration(seconds))),
+        stat(phase[0].toUpperCase() + phase.slice(1), duration(seconds)),
+      ),
     ),
     trial.broken && el("p.warning.warn", `This task is broken: ${trial.broken}`),
     flags.map(({ kind, path, change, receipt }) =>
-      el("p.warning.warn", `⚑ Receipt ${receipt}: ${FLAGS[kind]}. `, el("code", `${path} (${change})`))),
+      el(
+        "p.warning.warn",
+        `⚑ Receipt ${receipt}: ${FLAGS[kind]}. `,
+        el("code", `${path} (${change})`),
+      ),
+    ),
     notes.map((note) => el("p.warning.plain", note)),
     detail && el("pre", detail),
     fieldList(facts),
@@ -52,7 +70,8 @@ function tryParts(trial, { times, detail, notes, facts, verifier, files, changed
     pathList(files, changed),
     el("h2", counted(calls.length, "call")),
     calls.map((call, at) => [
-      call.by_agent !== calls[at - 1]?.by_agent && el("h3", call.by_agent ? "The agent" : "Set-up and verifying"),
+      call.by_agent !== calls[at - 1]?.by_agent &&
+        el("h3", call.by_agent ? "The agent" : "Set-up and verifying"),
       card(call),
     ]),
   ];

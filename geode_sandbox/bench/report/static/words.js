@@ -1,4 +1,3 @@
-
 // The report's wording of its numbers.
 
 const OUTCOMES = ["passed", "failed", "invalid"];
@@ -15,7 +14,11 @@ const decimal = (number) => String(Number(number.toFixed(3)));
 const percent = (share) => `${(share * 100).toFixed(1)}%`;
 const range = ([low, high]) => `${(low * 100).toFixed(1)} to ${percent(high)}`;
 const price = (usd) => (usd === null ? "unknown" : money(usd));
-const legend = (items) => el("div.legend", items.map(([tone, text]) => el(`span.${tone}`, text)));
+const legend = (items) =>
+  el(
+    "div.legend",
+    items.map(([tone, text]) => el(`span.${tone}`, text)),
+  );
 
 function verdict({ outcome, reward, cause }) {
   if (outcome === "invalid") return `invalid: ${cause}`;
@@ -31,12 +34,28 @@ function table(headings, rows) {
   const kinds = headings.map((heading) => (heading.startsWith("#") ? "number" : "name"));
   return el(
     "table",
-    el("thead", el("tr", headings.map((text, at) => el(`th.${kinds[at]}`, text.replace("#", ""))))),
-    el("tbody", rows.map((row) => el("tr", row.map((cell, at) => el(`td.${kinds[at]}`, cell))))),
+    el(
+      "thead",
+      el(
+        "tr",
+        headings.map((text, at) => el(`th.${kinds[at]}`, text.replace("#", ""))),
+      ),
+    ),
+    el(
+      "tbody",
+      rows.map((row) =>
+        el(
+          "tr",
+          row.map((cell, at) => el(`td.${kinds[at]}`, cell)),
+        ),
+      ),
+    ),
   );
 }
 
 async function unpack(text) {
   const bytes = Uint8Array.from(atob(text), (character) => character.charCodeAt(0));
-  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+  return new Response(
+    new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip")),
+  ).json();
 }
