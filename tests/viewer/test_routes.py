@@ -91,7 +91,9 @@ def test_pages_of_news_hold_each_entry_once(home, monkeypatch):
 def test_a_call_too_large_for_its_row_is_still_shown(home):
     filler = Filler("s")
     call = {"tool": "bash", "status": "denied", "error_type": "policy_denied", "receipt": None}
-    filler.journal.note("call", **call, output="No.", seconds=0, arguments={"command": ["x"] * 100_000})
+    filler.journal.note(
+        "call", **call, output="No.", seconds=0, arguments={"command": ["x"] * 100_000}
+    )
     [entry] = timeline.news(filler.records, 0, 0)["entries"]
     assert entry["gist"].startswith('{"command": ["x"')
     assert '{"command": ["x"' in gsb("log").stdout
