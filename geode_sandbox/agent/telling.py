@@ -4,7 +4,7 @@ import base64
 from collections.abc import Iterable
 
 from geode_sandbox.core.messages import Image, ToolCall, ToolResult
-from geode_sandbox.core.receipts import BACKGROUND, Receipt
+from geode_sandbox.core.receipts import BACKGROUND, MCP_START, Receipt
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.text import one_line
 from geode_sandbox.tools.notes import BETWEEN_CALLS, summary
@@ -16,6 +16,7 @@ INTERRUPTED = (
 _MAX_RECEIPTS = 20
 _ACTS = {
     BACKGROUND: "Between calls",
+    MCP_START: "MCP servers were started",
     "undo": "The user ran undo, which put workspace files back as they were earlier",
     "shell": "The user worked in a terminal",
     "check": "The check ran",

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
+from typing import Any
 
 from geode_sandbox.bench import compose
 from geode_sandbox.bench.compose_file import BuildTable, ComposeFile, Health, Service, Volume
@@ -13,6 +14,7 @@ from geode_sandbox.bench.failures import Malformed, Unsupported
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import MAIN, Environment, Healthcheck
 from geode_sandbox.bench.task_folder import TaskFolder
+from geode_sandbox.bench.task_servers import task_servers
 from geode_sandbox.bench.variables import resolved
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.sandbox.builds import Build
@@ -48,6 +50,7 @@ class Layout:
     """The Compose file gives the agent's container no way to the internet."""
     uploads: Path | None = None
     """A folder to copy into the working folder, for want of a Dockerfile."""
+    mcp_servers: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -84,7 +87,6 @@ def _refuse_what_we_lack(config: Environment) -> None:
         f"os = {config.os!r}": config.os != "linux",
         "GPUs (gpus)": config.gpus,
         "a TPU (tpu)": config.tpu,
-        "MCP servers (mcp_servers)": config.mcp_servers,
     }
     if names := [name for name, is_wanted in lacking.items() if is_wanted]:
         raise Unsupported(f"It needs {' and '.join(names)}, which is not supported.")
@@ -111,6 +113,9 @@ class _Planner:
             layout.notes.append("Like Harbor, we read docker-compose.yaml and not its .yml.")
         for name in self._order():
             layout.members[name] = self._member(name, self._services[name])
+        joined = (each.fittings.networks.values() for each in layout.members.values())
+        neighbours = [name for networks in joined for names in networks for name in names]
+        layout.mcp_servers = task_servers(self._config.mcp_servers, neighbours)
         is_internal = [self._is_internal(name) for name in main.networks or ["default"]]
         layout.is_cut_off = main.network_mode == "none" or all(is_internal)
         has_recipe = self._has_compose or (self._directory / "Dockerfile").exists()

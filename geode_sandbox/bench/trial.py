@@ -17,6 +17,7 @@ from geode_sandbox.bench.integrity import find_flags
 from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Phase, Span, StepResult, Trial
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
+from geode_sandbox.bench.task_servers import start_servers
 from geode_sandbox.bench.tasks import Stage, Task
 from geode_sandbox.core.errors import ApplyRefused, CallFailed, GeodeError
 from geode_sandbox.core.events import Event, Notice
@@ -109,7 +110,7 @@ class Try:
         if skills:
             hint = f"Each folder in {skills} has a SKILL.md. Read those that bear on the task."
             options["directives"] = f"{options.get('directives') or ''}\n{hint}".strip()
-        return options
+        return {**options, "mcp_servers": self.task.layout.mcp_servers}
 
     async def _step(
         self, place: Environment, containers: AsyncExitStack, stage: Stage, step: StepResult
@@ -154,6 +155,8 @@ class Try:
                 detail = f"The setup.sh of step {stage.name} failed:\n{result.output[-2000:]}"
                 raise Invalid("sandbox", "RuntimeRequestError", detail)
         await place.await_health(stage.healthcheck)
+        if self.settings.agent == OUR_AGENT and stage is self.task.stages[0]:
+            await start_servers(session, place.layout.mcp_servers)
 
     async def _act(self, place: Environment, stage: Stage, step: StepResult, folder: Path) -> None:
         agent, record, began = self.settings.agent, self.record, time.time()

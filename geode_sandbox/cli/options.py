@@ -81,6 +81,15 @@ ContextWindow = Annotated[
     int | None, Option(metavar="TOKENS", help="The window of a model that we do not list.")
 ]
 Directives = Annotated[str | None, Option(metavar="TEXT", help="Add this to the system prompt.")]
+McpConfig = Annotated[
+    str | None,
+    Option(
+        "--mcp-config",
+        metavar="FILE",
+        help="Also use the MCP servers of this mcpServers JSON file.",
+        callback=lambda path: path and os.path.abspath(os.path.expanduser(path)),
+    ),
+]
 
 
 def _seconds(help: str) -> Any:
@@ -98,6 +107,7 @@ AGENT: Group = {
     "effort": Effort,
     "context_window": ContextWindow,
     "directives": Directives,
+    "mcp_servers": McpConfig,
     "check": Check,
     "check_timeout": CheckTimeout,
     "judge": Judge,

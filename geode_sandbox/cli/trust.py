@@ -37,7 +37,7 @@ def trust(
 
 def _grant(repo: Path, policy_name: str | None, dry_run: bool, json: bool) -> None:
     from geode_sandbox.config.narrowing import narrow
-    from geode_sandbox.config.project import CONFIG, project_policy
+    from geode_sandbox.config.project import CONFIG, project_policy, project_servers
     from geode_sandbox.config.project_folder import FOLDER, read_project_folder
     from geode_sandbox.config.trust import grant
     from geode_sandbox.supervisor.options import choose_policy
@@ -47,10 +47,13 @@ def _grant(repo: Path, policy_name: str | None, dry_run: bool, json: bool) -> No
     folder, policy = read_project_folder(repo), choose_policy(policy_name)
     result, ignored = narrow(policy, project_policy(repo, folder))
     changes = list(_changes(policy.model_dump(), result.model_dump()))
+    servers = {name: each.summary for name, each in project_servers(repo, folder).items()}
     if not dry_run:
         grant(repo, folder.digest)
     if json:
+        effect: dict[str, Any]
         effect = {"files": sorted(folder.files), "changes": changes, "ignored": ignored}
+        effect |= {"mcp_servers": servers} if servers else {}
         print_json({"path": str(repo), "trusted": not dry_run, "digest": folder.digest, **effect})
         return
     say(one_line(f"{repo / FOLDER} holds {counted(len(folder.files), 'file')}."))
@@ -59,6 +62,8 @@ def _grant(repo: Path, policy_name: str | None, dry_run: bool, json: bool) -> No
         say(one_line(f"  {change['key']}: {_described(**change)}"))
     if ignored:
         say(one_line(f"Ignored, since it would widen the policy: {', '.join(ignored)}."))
+    for name, summary in servers.items():
+        say(one_line(f"It adds the MCP server {name}: {summary}"))
     say("Nothing was stored." if dry_run else "Trusted, until anything in that folder changes.")
 
 

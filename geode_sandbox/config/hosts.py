@@ -2,7 +2,9 @@
 
 import ipaddress
 import re
+from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 PACKAGE_CLIENTS = ("pip", "apt", "npm")
 SUPERVISOR = "host.docker.internal"
@@ -61,6 +63,15 @@ def parse_target(authority: str, default_port: int | None = None) -> Target:
     if (port := port or default_port) is None:
         raise ValueError(f"{authority!r} has no port")
     return Target(_normal(host), port)
+
+
+def url_target(url: str) -> Target | None:
+    """None unless it is http or https, with no login."""
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if port := {"http": 80, "https": 443}.get(parts.scheme):
+            return parse_target(parts.netloc, port)
+    return None
 
 
 def parse_rule(entry: str) -> HostRule:

@@ -6,8 +6,10 @@ import shlex
 import tomllib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from geode_sandbox.config.folders import config_folder, state_folder
+from geode_sandbox.config.mcp_servers import JSON_FILE, McpServer, McpSettings, parse_servers
 from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.project_folder import FOLDER, ProjectFolder, read_project_folder
@@ -25,14 +27,14 @@ def narrowed(policy: Policy, repo: Path, notify: Callable[[str], None]) -> Polic
     for path in ignored_project_files(repo):
         notify(f"{path} is ignored: a project's config is {CONFIG}, and it needs `trust`.")
     path = repo / CONFIG
-    if not os.path.lexists(path):
+    if not os.path.lexists(path) and not os.path.lexists(path := repo / FOLDER / JSON_FILE):
         return policy
     trusted = trusted_digest(repo)
     folder = unchanged_folder(repo, trusted) if trusted else None
     if folder is None:
         why = f"{FOLDER} has changed since it was trusted" if trusted else "it is not trusted"
         notify(
-            f"{path} is ignored: {why}. To let it narrow the policy, read it and run "
+            f"{path} is ignored: {why}. To let it count, read it and run "
             f"`geode-sandbox trust {shlex.quote(str(repo))}`."
         )
         return policy
@@ -67,9 +69,25 @@ def unchanged_folder(repo: Path, digest: str) -> ProjectFolder | None:
 
 
 def project_policy(repo: Path, folder: ProjectFolder) -> Policy:
+    values = {key: value for key, value in _values(repo, folder).items() if key != "mcp"}
+    return validated(Policy, values, repo / CONFIG)
+
+
+def project_servers(repo: Path, folder: ProjectFolder) -> dict[str, McpServer]:
+    table = validated(McpSettings, _values(repo, folder).get("mcp", {}), f"{repo / CONFIG}: [mcp]")
+    listed = parse_servers(folder.files.get(JSON_FILE, b"{}"), repo / FOLDER / JSON_FILE)
+    return table.with_defaults(listed | table.servers)
+
+
+def trusted_servers(repo: Path) -> dict[str, McpServer]:
+    digest = trusted_digest(repo) if os.path.lexists(repo / FOLDER) else None
+    folder = unchanged_folder(repo, digest) if digest else None
+    return project_servers(repo, folder) if folder else {}
+
+
+def _values(repo: Path, folder: ProjectFolder) -> dict[str, Any]:
     path = repo / CONFIG
     try:
-        values = tomllib.loads(folder.files.get(path.name, b"").decode("utf-8-sig"))
+        return tomllib.loads(folder.files.get(path.name, b"").decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}. Mend it.") from error
-    return validated(Policy, values, path)

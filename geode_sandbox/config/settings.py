@@ -9,6 +9,7 @@ from pydantic import Field
 from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
+from geode_sandbox.config.mcp_servers import McpSettings
 from geode_sandbox.config.policy import DEFAULT_POLICY
 from geode_sandbox.config.search_settings import SearchSettings
 from geode_sandbox.config.toml_files import Table, read_toml, validated
@@ -28,6 +29,7 @@ class Settings(Table, frozen=True):
     hooks: list[HookSettings] = Field(default_factory=list)
     observers: list[ObserverSettings] = Field(default_factory=list)
     opentelemetry: bool = False
+    mcp: McpSettings = Field(default_factory=McpSettings)
     daemon: DaemonSettings = DaemonSettings()
     search: SearchSettings = SearchSettings()
 

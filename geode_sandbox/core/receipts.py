@@ -14,6 +14,8 @@ Outcome = Literal["ok", "failed", "timeout", "cancelled"]
 
 BACKGROUND = "background"
 """The tool named by a receipt for changes that were made between calls."""
+MCP_START = "mcp_start"
+"""The same, for what MCP servers changed as they started."""
 
 MAX_OUTPUT = 32 * 1024
 

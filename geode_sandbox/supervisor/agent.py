@@ -132,7 +132,7 @@ class Agent(Loop):
         copy = Conversation(Checkpoints(state, fork, redactor), journal)
         copy.messages = list(self.conversation.storable(0))
         copy.state = self.conversation.state.model_copy(deep=True)
-        await catch_up(copy, self._executor, await self._toolset.plan(), [])
+        await catch_up(copy, self._executor, self._toolset.known(), [])
         copy.state.receipts_told = copy.state.turn.receipts_before = 0
         copy.save()
 

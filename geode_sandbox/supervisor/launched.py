@@ -56,6 +56,10 @@ class LaunchedSession(Session):
         state.plan_hash, state.tasks, state.receipts_told = "", TaskGraph(), self.records.log.count
         return await self.run(task)
 
+    async def lack_of(self, tool: str) -> str | None:
+        """Why a model would not have it. This starts the MCP servers."""
+        return (await self._wiring.toolset.plan()).lack_of(tool)
+
     @property
     def system_prompt(self) -> str:
         return self._wiring.agent.conversation.state.system

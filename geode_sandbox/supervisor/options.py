@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from geode_sandbox.config.policy import Policy, load_policy
 from geode_sandbox.config.settings import load_settings
@@ -13,6 +13,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.models.base import Effort
 from geode_sandbox.models.catalog import DEFAULT_MODEL
 from geode_sandbox.sandbox.launch import Launch
+from geode_sandbox.supervisor.mcp_roster import sealed_servers
 from geode_sandbox.supervisor.modes import MODES, Mode
 from geode_sandbox.tools.approvals import WAIT_SECONDS
 from geode_sandbox.tools.tool import FilledWord, Text, Word
@@ -64,6 +65,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     max_turns: int | None = Field(None, ge=1)
     backend: Literal["docker"] = "docker"
     launch: Launch | None = None
+    mcp_servers: Annotated[dict[str, str] | None, BeforeValidator(sealed_servers)] = None
+    """Given as a table in the `mcpServers` shape, or as the path of such a file."""
     is_setup: bool = False
     """It runs `setup` for another session, with whatever package hosts the host has."""
     keep: bool = False

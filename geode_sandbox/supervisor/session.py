@@ -124,7 +124,7 @@ class Session:
     async def call(self, tool: str, /, **arguments: Any) -> CallResult:
         """Run one of the agent's tools. A refusal is a result, not an exception."""
         return await self._wiring.executor.run(
-            Call(tool, arguments, await self._wiring.toolset.plan())
+            Call(tool, arguments, await self._wiring.toolset.plan_for(tool))
         )
 
     async def run(self, task: str | None = None) -> RunResult:

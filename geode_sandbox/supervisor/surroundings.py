@@ -36,6 +36,8 @@ def surroundings() -> Surroundings:
 
 def difference(theirs: Surroundings, options: dict[str, Any]) -> str | None:
     """Why a session with these options would not be the same in this process."""
+    from geode_sandbox.config.settings import load_settings
+    from geode_sandbox.supervisor.mcp_roster import Roster, sealed_servers
     from geode_sandbox.supervisor.options import choose_policy
 
     ours = surroundings()
@@ -43,7 +45,10 @@ def difference(theirs: Surroundings, options: dict[str, Any]) -> str | None:
         return "it runs another version, or has not been restarted since an upgrade"
     if theirs.config != ours.config:
         return "it has another config.toml"
-    named = set(choose_policy(options.get("policy")).secrets)
+    roster = Roster(policy := choose_policy(options.get("policy")))
+    roster.add_given(sealed_servers(options.get("mcp_servers")))
+    roster.add_configured(load_settings(), None)
+    named = {*policy.secrets, *roster.host_variables}
     with suppress(OSError):
         named |= set(
             re.findall(r"\$\{(\w+)", (config_folder() / "config.toml").read_text("latin-1"))

@@ -16,6 +16,7 @@ from geode_sandbox.sandbox.recipe import BASE
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.agent import Agent
+from geode_sandbox.supervisor.mcp_roster import Roster
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.modes import MODES
 from geode_sandbox.supervisor.networking import Network, find_packages
@@ -65,6 +66,7 @@ class HostParts:
     traffic: Traffic
     network: Network
     opener: Opener
+    roster: Roster
 
     def wire(self, loader: ModelLoader, sandbox: Sandbox, tracker: Tracker) -> Wiring:
         records, policy, options, watchers = self.records, self.policy, self.options, self.watchers
@@ -74,7 +76,8 @@ class HostParts:
         recorder = Recorder(workshop, Closer(log, tracker, redactor, room, self.traffic))
         context = Context(policy, self.approvals, log.unsettled, self.hooks, watchers.middleware)
         executor = Executor(context, recorder, journal, redactor, watchers.on_event)
-        toolset = Toolset(workshop, watchers.tools_for(options))
+        environment = {**records.record.environment, **self.network.environment(), **options.env}
+        toolset = Toolset(recorder, watchers.tools_for(options), self.roster, environment)
         agent = Agent(records, options, loader, toolset, executor, watchers)
         workshop.give(agent, Loop)
         workshop.give(self.network)
@@ -94,9 +97,14 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     is_ours = options.image == BASE.name
     packages = await find_packages(engine, clients, is_ours, required, emit)
     secrets = opened_secrets(policy, record.secrets)
-    redactor = records.log.redactor = redactor_for(secrets, packages.values())
+    settings, roster = load_settings(), Roster(policy, lambda text: emit(Notice(text)))
+    roster.add_given(options.mcp_servers)
+    # A benchmark's score must not depend on what the operator keeps for their own work.
+    if options.mode != "bench" and not options.is_setup:
+        roster.add_configured(settings, record.repo)
+    redactor = redactor_for(secrets, packages.values()).knowing(roster.tokens())
+    records.log.redactor = redactor
     journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
-    settings = load_settings()
     hooks, observers = watchers.attach(record.id, settings, journal)
     approver = watchers.approver if MODES[options.mode].may_ask else None
     approvals = Approvals(approver, journal, options.approval_timeout, hooks)
@@ -117,4 +125,5 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
         traffic,
         network,
         opener,
+        roster,
     )

@@ -1,9 +1,13 @@
 """A tool that is known only at run time, by its JSON Schema: a user's own, or an MCP server's."""
 
-from typing import Any, ClassVar, Self
+import json
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from geode_sandbox.models.calls import check_storable
 from geode_sandbox.tools.tool import BadArguments, Tool
+
+if TYPE_CHECKING:
+    from jsonschema import ValidationError
 
 
 class DeclaredTool(Tool):
@@ -18,16 +22,25 @@ class DeclaredTool(Tool):
 
     @classmethod
     def parse(cls, arguments: dict[str, Any]) -> Self:
-        from jsonschema import Draft202012Validator, exceptions
-        from referencing import Registry
-
-        check_storable(arguments)
-        # With an empty registry, a `$ref` to an address is never fetched.
-        validator = Draft202012Validator(cls.declared, registry=Registry())
-        if error := exceptions.best_match(validator.iter_errors(arguments)):
+        try:
+            check_storable(arguments)
+            json.dumps(arguments, ensure_ascii=False).encode()
+        except (TypeError, ValueError) as failure:
+            raise BadArguments(f"arguments: they are not JSON: {failure}.") from failure
+        if error := cls.worst_error(arguments):
             place = ".".join(map(str, error.absolute_path)) or "arguments"
             raise BadArguments(f"{place}: {error.message[:500]}.")
         return cls(given=arguments)
+
+    @classmethod
+    def worst_error(cls, arguments: dict[str, Any]) -> "ValidationError | None":
+        from jsonschema import Draft202012Validator, exceptions
+        from referencing import Registry
+
+        # With an empty registry, a `$ref` to an address is never fetched.
+        errors = Draft202012Validator(cls.declared, registry=Registry()).iter_errors(arguments)
+        error: ValidationError | None = exceptions.best_match(errors)
+        return error
 
     def arguments(self) -> dict[str, Any]:
         return self.given

@@ -127,6 +127,8 @@ class Executor:
         try:
             while True:
                 await self._take_locks(ticket, order, receipt, patience)
+                if order.first:
+                    await order.first()
                 began = time.perf_counter()
                 self._report_start(call)
                 result = await (

@@ -36,7 +36,7 @@ async def in_scope(call: Call, context: Context) -> Refusal | None:
     if call.name in call.plan.tools:
         return None
     others = f"These are: {', '.join(call.plan.tools) or 'none'}."
-    remedy = call.plan.lacking.get(call.name, others)
+    remedy = call.plan.lack_of(call.name) or others
     reason = f"The tool {call.name!r} is not available in this session. {remedy}"
     return Refusal("tool_not_available", reason)
 

@@ -1,5 +1,6 @@
 """The bound tool plan: the only tools that a caller sees, and the only ones that it can run."""
 
+import fnmatch
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Mapping
@@ -59,6 +60,11 @@ class Plan:
         lacking = {name: why for name, tool in self.tools.items() if (why := tool.lack(workshop))}
         usable = self.only(lambda tool: tool.name not in lacking)
         return Plan(usable.tools.values(), lacking, self.personal)
+
+    def lack_of(self, name: str) -> str | None:
+        """A key of `lacking` may end in `*`."""
+        wide = (why for key, why in self.lacking.items() if fnmatch.fnmatchcase(name, key))
+        return self.lacking.get(name) or next(wide, None)
 
     def schemas(self) -> list[ToolSchema]:
         """A copy each time, so that no caller can change the plan."""

@@ -102,6 +102,8 @@ class Order:
     """Adds to the receipt once it has its changes, and before it is signed."""
     work: Callable[[Workshop], Awaitable[Done]] | None = None
     """In place of a request. It is cancelled at the time-out, and may raise `OutcomeLost`."""
+    first: Callable[[], Awaitable[None]] | None = None
+    """Runs with the locks held and before the call is sent, so it may have its own receipt."""
     done: Done | None = None
 
     async def carry_out(self, workshop: Workshop) -> Done:

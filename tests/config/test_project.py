@@ -13,6 +13,7 @@ OPERATOR = load_policy("untrusted").overridden(
     {
         "network": {"allow": ["pip", "a.invalid", "b.invalid", "*.c.invalid"]},
         "secrets": {"A": {"hosts": ["a.invalid", "b.invalid"]}},
+        "tools": {"allow": ["bash", "git", "grep"]},
     }
 )
 

@@ -1,0 +1,52 @@
+"""A task's MCP servers. Each runs in the agent's container or is reached from there."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+from geode_sandbox.bench.failures import Invalid, Malformed, Unsupported
+from geode_sandbox.config.hosts import url_target
+from geode_sandbox.config.mcp_servers import servers_in
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.supervisor.launched import LaunchedSession
+
+_LOOPBACK = ("localhost", "127.0.0.1", "0.0.0.0", "::1")
+# A task cannot say what its tools do, so each has a receipt and runs alone.
+_OUR_TERMS = {
+    "effect": "execute",
+    "resources": ["server", "workspace"],
+    "timeout": 600,
+    "start_timeout": 60,
+}
+
+
+def task_servers(declared: list[dict[str, Any]], neighbours: Collection[str]) -> dict[str, Any]:
+    """As `mcp_servers=` takes them. `neighbours` are the names of the task's own containers."""
+    servers: dict[str, Any] = {}
+    for entry in declared:
+        name = re.sub(r"[^A-Za-z0-9-]+", "_", str(entry.get("name", "")))[:40].strip("_")
+        if not name or name in servers:
+            raise Malformed("Each of its mcp_servers needs a name of its own.")
+        transport = entry.get("transport", "sse")
+        keys = ("command", "args") if transport == "stdio" else ("url", "headers")
+        own = {key: entry[key] for key in keys if entry.get(key)}
+        servers[name] = {**own, "type": transport, "in_container": True, **_OUR_TERMS}
+    try:
+        checked = servers_in({"mcpServers": servers}, "Its mcp_servers")
+    except UsageError as error:
+        raise Malformed(str(error)) from error
+    own_hosts = {*_LOOPBACK, *map(str.lower, neighbours)}
+    for name, server in checked.items():
+        if server.url and not ((target := url_target(server.url)) and target.host in own_hosts):
+            raise Unsupported(
+                f"Its MCP server {name} (mcp_servers) is not at one of its own containers, and no "
+                "other address is supported."
+            )
+    return servers
+
+
+async def start_servers(session: LaunchedSession, names: Collection[str]) -> None:
+    """An agent that lacks the task's tools would be scored for a fault that is not its own."""
+    for name in names:
+        if why := await session.lack_of(f"mcp__{name}__*"):
+            raise Invalid("sandbox", "RuntimeRequestError", why)

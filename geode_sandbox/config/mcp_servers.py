@@ -1,0 +1,187 @@
+"""MCP servers, as config.toml and the common `mcpServers` JSON declare them."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from geode_sandbox.config.toml_files import Table, validated
+from geode_sandbox.core.errors import UsageError
+
+JSON_FILE = "mcp.json"
+MAX_SERVERS = 64
+
+_VARIABLE = re.compile(r"\$\{(?:env:)?([A-Za-z_][A-Za-z0-9_]*)(?::-([^${}]*))?\}")
+# Other hosts' names for our keys.
+_SYNONYMS = {"transport": "type", "transportType": "type", "serverUrl": "url", "httpUrl": "url"}
+# Other hosts' approval lists. Here only a policy approves.
+_IGNORED = ("alwaysAllow", "autoApprove", "description")
+
+
+def _server_name(name: str) -> str:
+    if len(name) > 40 or not re.fullmatch(r"[A-Za-z0-9-]+(?:_[A-Za-z0-9-]+)*", name):
+        raise ValueError("a server's name is up to 40 letters, digits, `-`, and single `_` inside")
+    return name
+
+
+def _transport(name: object) -> object:
+    return "http" if re.fullmatch(r"(?i)streamable[-_]?http", str(name)) else name
+
+
+def _word(text: str) -> str:
+    if not re.fullmatch("[^\0\ud800-\udfff]*", text):
+        raise ValueError("it holds a NUL character, or is not text")
+    return text
+
+
+def _in_seconds(value: float) -> float:
+    if value > 3600:
+        raise ValueError("it is in seconds, not milliseconds, and at most 3600")
+    return value
+
+
+Effect = Literal["read", "mutate", "execute", "communicate", "administrative"]
+Name = Annotated[str, Field(pattern=r"^[A-Za-z_][\w.-]*$")]
+Word = Annotated[str, AfterValidator(_word)]
+Seconds = Annotated[float, Field(gt=0), AfterValidator(_in_seconds)]
+
+
+class Declaration(Table, frozen=True):
+    """What a call may do, and what it locks. A server's own hints have no say in it."""
+
+    effect: Effect | None = None
+    resources: Annotated[list[Name], Field(min_length=1)] | None = None
+    personal: bool | None = None
+
+    def over(self, default: "Declaration") -> dict[str, Any]:
+        pairs = ((key, getattr(self, key)) for key in Declaration.model_fields)
+        return {key: getattr(default, key) if own is None else own for key, own in pairs}
+
+
+class McpServer(Declaration, frozen=True):
+    type: Annotated[Literal["stdio", "http", "sse"] | None, BeforeValidator(_transport)] = None
+    command: Word | None = None
+    args: list[Word] = Field(default_factory=list)
+    env: dict[Name, Word] = Field(default_factory=dict)
+    cwd: Word | None = None
+    pass_env: list[Name] = Field(default_factory=list)
+    """The host's variables that may enter the container, for this server."""
+    url: Word | None = None
+    headers: dict[Name, Word] = Field(default_factory=dict)
+    in_container: bool = False
+    """The URL is reached from inside the container, and never from the host."""
+    enabled: bool = True
+    protocol: Literal["auto", "legacy"] | None = None
+    timeout: Seconds = 30
+    start_timeout: Seconds = 10
+    tools: dict[str, Declaration] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_our_words(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        values = {_SYNONYMS.get(key, key): v for key, v in given.items() if key not in _IGNORED}
+        if isinstance(values.get("disabled"), bool) and values.pop("disabled"):
+            values["enabled"] = False
+        return values
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if bool(self.command) == bool(self.url):
+            raise ValueError("give it either a command or a url")
+        if self.type and (self.type == "stdio") != bool(self.command):
+            raise ValueError(f"type {self.type!r} needs {'a url' if self.command else 'a command'}")
+        foreign = ("headers",) if self.command else ("args", "env", "cwd")
+        if stray := [key for key in foreign if getattr(self, key)]:
+            raise ValueError(
+                f"{stray[0]} goes only with {'a url' if self.command else 'a command'}"
+            )
+        return self
+
+    @property
+    def is_inside(self) -> bool:
+        return self.in_container or bool(self.command)
+
+    @property
+    def summary(self) -> str:
+        what = shlex.join([self.command, *self.args]) if self.command else self.url
+        return f"{what}, {'in the container' if self.is_inside else 'called by this machine'}"
+
+    @property
+    def variables(self) -> list[str]:
+        """Those that its texts name."""
+        texts = [self.command, self.cwd, self.url, *self.args]
+        texts += [*self.env.values(), *self.headers.values()]
+        return [found[1] for text in texts for found in _VARIABLE.finditer(text or "")]
+
+    @property
+    def host_variables(self) -> list[str]:
+        """Those whose values come from the host."""
+        return self.pass_env if self.is_inside else self.variables
+
+    def declaration(self, tool: str) -> Declaration:
+        return Declaration(**self.tools.get(tool, Declaration()).over(self))
+
+    def expanded(self, value_of: Callable[[str], str | None]) -> "McpServer":
+        """Raises `KeyError` with the name of a variable that has no value and no default."""
+
+        def value(found: re.Match[str]) -> str:
+            if (text := value_of(found[1]) or found[2]) is None:
+                raise KeyError(found[1])
+            return text
+
+        def expand(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {key: expand(each) for key, each in part.items()}
+            if isinstance(part, list):
+                return list(map(expand, part))
+            return part and _VARIABLE.sub(value, part)
+
+        keys = "command", "args", "env", "cwd", "url", "headers"
+        passing = self.pass_env if self.command else ()
+        texts = self.model_dump(include=set(keys))
+        texts["env"] = {**{name: f"${{{name}}}" for name in passing}, **self.env}
+        return self.model_copy(update=expand(texts))
+
+
+class McpSettings(Declaration, frozen=True):
+    """Its own declaration is the default of all its servers."""
+
+    servers: dict[Annotated[str, AfterValidator(_server_name)], McpServer] = Field(
+        default_factory=dict, max_length=MAX_SERVERS
+    )
+
+    def with_defaults(self, servers: Mapping[str, McpServer]) -> dict[str, McpServer]:
+        return {name: each.model_copy(update=each.over(self)) for name, each in servers.items()}
+
+
+def servers_in(document: object, source: object) -> dict[str, McpServer]:
+    """From the table of servers, or from a whole document that holds it."""
+    if isinstance(document, Mapping):
+        document = document.get("mcpServers", document.get("servers", document))
+    if not isinstance(document, Mapping):
+        raise UsageError(f'{source} must be like {{"mcpServers": {{"NAME": {{"command": …}}}}}}.')
+    for name, entry in document.items():
+        if not isinstance(entry, dict):
+            raise UsageError(f'{source}: the server {name!r} must be like {{"command": …}}.')
+    return validated(McpSettings, {"servers": dict(document)}, source).servers
+
+
+def parse_servers(data: bytes, source: object) -> dict[str, McpServer]:
+    try:
+        document = json.loads(data)  # It takes a BOM, and UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{source} is not valid JSON: {error}. Mend it.") from error
+    return servers_in(document, source)
+
+
+def read_servers(path: Path) -> dict[str, McpServer]:
+    try:
+        return parse_servers(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}. Check the path.") from error

@@ -1,0 +1,1 @@
+"""Talking to other people's MCP servers. All that one sends is untrusted."""

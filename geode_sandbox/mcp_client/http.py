@@ -1,0 +1,128 @@
+"""The transports to a server at a URL: streamable HTTP, and the older SSE."""
+
+import asyncio
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
+
+import httpx2
+from mcp.client.sse import sse_client
+from mcp.client.streamable_http import streamable_http_client
+
+from geode_sandbox.config.mcp_servers import McpServer
+from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.mcp_client.contract import MAX_MESSAGE, TOO_LARGE, Container
+from geode_sandbox.mcp_client.trouble import Trouble
+
+_GATEWAY_FAILURES = (502, 503, 504)
+# Servers often hang up after 5 idle seconds, and a call sent just then would be uncertain.
+_LIMITS = httpx2.Limits(keepalive_expiry=2)
+
+
+class TurnedAway(httpx2.RequestError):
+    """The server did not act on the request."""
+
+
+@asynccontextmanager
+async def http(
+    server: McpServer, container: Container, trouble: Trouble
+) -> AsyncIterator[tuple[Any, Any]]:
+    url = server.url or ""
+
+    async def check(response: httpx2.Response) -> None:
+        _check(response, trouble)
+
+    async with AsyncExitStack() as stack:
+        transport = None
+        if server.in_container:
+            # Whatever the URL or a redirect names, this socket is the client's only way out.
+            path = await stack.enter_async_context(_tunnel(httpx2.URL(url), container, trouble))
+            transport = httpx2.AsyncHTTPTransport(uds=path, limits=_LIMITS)
+        client = httpx2.AsyncClient(
+            headers={**server.headers, "Accept-Encoding": "identity"},
+            timeout=httpx2.Timeout(None, connect=server.start_timeout),
+            transport=transport,
+            limits=_LIMITS,
+            event_hooks={"response": [check]},
+        )
+        if server.type == "sse":
+            streams = sse_client(
+                url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=MAX_MESSAGE
+            )
+        else:
+            streams = streamable_http_client(
+                url,
+                http_client=await stack.enter_async_context(client),
+                max_sse_event_size=MAX_MESSAGE,
+                keep_open_on_network_error=True,
+            )
+        yield await stack.enter_async_context(streams)
+
+
+def _check(response: httpx2.Response, trouble: Trouble) -> None:
+    status, headers = response.status_code, response.headers
+    if status in (401, 403):
+        raise TurnedAway(f"HTTP {status}. Check the token in its headers")
+    if status in _GATEWAY_FAILURES:
+        raise httpx2.ReadError(f"HTTP {status}")
+    if headers.get("content-encoding", "identity") != "identity":
+        raise httpx2.ReadError("it compressed its reply, which could unpack to any size")
+    # The SDK bounds each event of a stream, and nothing else.
+    if status != 200 or not headers.get("content-type", "").startswith("text/event-stream"):
+        assert isinstance(response.stream, httpx2.AsyncByteStream)
+        response.stream = _Bounded(response.stream, trouble)
+
+
+class _Bounded(httpx2.AsyncByteStream):
+    def __init__(self, stream: httpx2.AsyncByteStream, trouble: Trouble) -> None:
+        self._stream, self._trouble = stream, trouble
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        room = MAX_MESSAGE
+        async for data in self._stream:
+            if (room := room - len(data)) < 0:
+                self._trouble.fatal(TOO_LARGE)
+                raise httpx2.ReadError(TOO_LARGE)
+            yield data
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@asynccontextmanager
+async def _tunnel(url: httpx2.URL, container: Container, trouble: Trouble) -> AsyncIterator[str]:
+    """A private Unix socket. Each connection to it comes out in the container."""
+    port = url.port or (443 if url.scheme == "https" else 80)
+    carrying: set[asyncio.Task[None]] = set()
+
+    async def complain(data: bytes) -> None:
+        trouble.hear(data)
+
+    async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        async def output(data: bytes) -> None:
+            writer.write(data)
+            await writer.drain()
+
+        with suppress(SandboxLost, OSError):
+            program = container.dial(url.host, port, output, complain)
+            program.ended.add_done_callback(lambda _: writer.close())
+            try:
+                while data := await reader.read(2**18):
+                    program.write(data)
+            finally:
+                await program.stop()
+        writer.close()
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        carrying.add(task := asyncio.create_task(carry(reader, writer)))
+        task.add_done_callback(carrying.discard)
+
+    with tempfile.TemporaryDirectory(prefix="geode-") as folder:
+        listener = await asyncio.start_unix_server(accept, path := f"{folder}/mcp")
+        try:
+            yield path
+        finally:
+            listener.close()
+            if carrying:  # The client has hung up by now, so they are ending.
+                await asyncio.wait(carrying, timeout=5)

@@ -1,0 +1,41 @@
+"""A tool's result as text and images."""
+
+import base64
+import json
+from contextlib import suppress
+from typing import Any
+
+from mcp import types
+
+from geode_sandbox.mcp_client.contract import Reply
+
+
+def read_result(result: types.CallToolResult) -> Reply:
+    texts, images, notes = [], [], []
+    for block in result.content:
+        match block:
+            case types.TextContent(text=text):
+                texts.append(text)
+            case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+                texts.append(f"[{resource.uri}]\n{resource.text}")
+            case types.ResourceLink():
+                texts.append(f"[A link to {block.name}: {block.uri}]")
+            case types.ImageContent(data=data):
+                try:
+                    images.append(base64.b64decode(data))
+                except ValueError:
+                    notes.append("An image was left out, as it is not base64.")
+            case _:
+                notes.append("Audio or binary content was left out.")
+    if result.structured_content is not None and not _repeats(texts, result.structured_content):
+        texts.append(json.dumps(result.structured_content, ensure_ascii=False))
+    return Reply("\n".join(texts), bool(result.is_error), images, list(dict.fromkeys(notes)))
+
+
+def _repeats(texts: list[str], structured: Any) -> bool:
+    """Most servers send the same result both ways, and a model would pay for it twice."""
+    if texts and isinstance(structured, dict) and list(structured) == ["result"]:
+        return True  # The Python SDK's wrapping of a value that is not an object.
+    with suppress(ValueError, RecursionError):
+        return len(texts) == 1 and json.loads(texts[0]) == structured
+    return False

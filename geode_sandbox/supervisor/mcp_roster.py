@@ -1,0 +1,163 @@
+"""Which MCP servers a session has, and what each may know of the host."""
+
+import base64
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from geode_sandbox.config.folders import config_folder
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS, parse_rule, url_target
+from geode_sandbox.config.mcp_servers import JSON_FILE, McpServer, read_servers, servers_in
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.project import trusted_servers
+from geode_sandbox.config.secrets import seal, secret_value, unseal
+from geode_sandbox.config.settings import Settings
+from geode_sandbox.core.errors import UsageError
+
+_CARRIES_TOKEN = re.compile(r"auth|token|key|secret|cookie|password", re.IGNORECASE)
+
+
+def sealed_servers(given: object) -> Any:
+    """The option as it is stored. Any part of an entry may hold a token, so all is encrypted."""
+    match given:
+        case None | {"sealed": str()}:
+            return given
+        case str() | os.PathLike():
+            servers = read_servers(Path(given).expanduser())
+        case _:
+            servers = servers_in(given, "mcp_servers")
+    text = json.dumps({name: s.model_dump(exclude_defaults=True) for name, s in servers.items()})
+    return {"sealed": base64.b64encode(seal(text.encode())).decode()} if servers else None
+
+
+class Roster:
+    def __init__(self, policy: Policy, notify: Callable[[str], object] = bool) -> None:
+        self._policy, self._notify = policy, notify
+        self._untold: dict[str, bool] = {}
+        self._servers: dict[str, McpServer] = {}
+        self.lacking: dict[str, str] = {}
+        """Why a server is left out, by `mcp__SERVER__*`."""
+
+    def add_configured(self, settings: Settings, repo: str | None) -> None:
+        """The first to take a name keeps it, so a project's come last."""
+        path, own = config_folder() / JSON_FILE, settings.mcp
+        self._add(own.servers, "config.toml")
+        if os.path.lexists(path):
+            self._add(read_servers(path), path)
+        if repo:
+            self._add(trusted_servers(Path(repo)), "the project", self._overreach)
+        self._servers = own.with_defaults(self._servers)
+
+    def add_given(self, option: Mapping[str, str] | None) -> None:
+        if option:
+            text = unseal(base64.b64decode(option["sealed"]), "The session's mcp_servers")
+            self._add(servers_in({"mcpServers": json.loads(text)}, "mcp_servers"), "mcp_servers")
+
+    @property
+    def host_variables(self) -> set[str]:
+        return {name for server in self._servers.values() for name in server.host_variables}
+
+    def tokens(self) -> Iterator[str]:
+        """The values to keep out of every result and record."""
+        yield from filter(None, map(_host_value, self.host_variables))
+        for server in self._servers.values():
+            for key, value in server.headers.items():
+                if _CARRIES_TOKEN.search(key) and "${" not in value:
+                    yield value.rpartition(" ")[2]
+
+    def usable(self, environment: Mapping[str, str]) -> dict[str, McpServer]:
+        """With their variables expanded. `environment` is what the container already has."""
+        found = {}
+        for name, server in self._servers.items():
+            if not server.enabled:
+                continue
+            try:
+                ready = server.expanded(partial(_value, server, environment))
+            except KeyError as error:
+                self._leave_out(name, _missing(server, error.args[0]))
+                continue
+            if ready.url and not url_target(ready.url):
+                self._leave_out(name, "its url is not like https://HOST/PATH")
+            elif not self._may_be_allowed(name):
+                self._leave_out(name, f'the policy\'s [tools] do not allow "mcp__{name}__*"')
+            else:
+                found[name] = ready
+        for text in filter(self._untold.get, self._untold):
+            self._untold[text] = False
+            self._notify(text)
+        return found
+
+    def _add(
+        self,
+        servers: Mapping[str, McpServer],
+        source: object,
+        objection: Callable[[McpServer], str | None] = lambda _: None,
+    ) -> None:
+        for name, server in servers.items():
+            if name in self._servers:
+                self._say(f"The MCP server {name!r} of {source} is ignored: the name is taken.")
+            elif server.enabled and (why := objection(server)):
+                self._leave_out(name, why)
+            else:
+                self._servers[name] = server
+
+    def _overreach(self, server: McpServer) -> str | None:
+        """Even a trusted project gets no address and no key that the policy does not give it."""
+        if server.pass_env:
+            return "a project cannot use pass_env. Pass the variable with -e"
+        if server.is_inside:
+            return None
+        if "$" in (url := server.url or "") or not (target := url_target(url)):
+            return "a project's url must be like https://HOST/PATH, with no variable"
+        rules = (parse_rule(e) for e in self._policy.network.allow if e not in PACKAGE_CLIENTS)
+        if not any(rule.is_exact and rule.matches(target) for rule in rules):
+            return f"a project's server needs its host allowed by name: --allow {target.entry}"
+        for name in server.variables:
+            hosts = self._policy.secrets[name].hosts if name in self._policy.secrets else ()
+            if not any(parse_rule(host).matches(target) for host in hosts):
+                return f"the policy has no [secrets.{name}] with {target.entry} among its hosts"
+            if urlsplit(url).scheme != "https":
+                return "a project's server gets a secret only over https"
+        return None
+
+    def _may_be_allowed(self, name: str) -> bool:
+        """A server none of whose tools could run is not started."""
+        tools, prefix = self._policy.tools, f"mcp__{name}__"
+        # Each entry is tried as if it were the name of one of this server's tools.
+        tails = (entry.split("__", 2)[-1] for entry in (*tools.allow, *tools.ask))
+        return any(tools.ruling(prefix + tail).decision != "deny" for tail in tails)
+
+    def _leave_out(self, name: str, why: str) -> None:
+        text = self.lacking[f"mcp__{name}__*"] = f"The MCP server {name!r} is not used: {why}."
+        self._say(text)
+
+    def _say(self, text: str) -> None:
+        """It is told once, and only in a session that comes to want its servers."""
+        self._untold.setdefault(text, True)
+
+
+def _host_value(name: str) -> str | None:
+    with suppress(UsageError):
+        return os.environ.get(name, "").strip() or secret_value(name)
+    return None
+
+
+def _value(server: McpServer, environment: Mapping[str, str], name: str) -> str | None:
+    """An entry that was written for another host expects its server to run beside the keys."""
+    return _host_value(name) if name in server.host_variables else environment.get(name)
+
+
+def _missing(server: McpServer, name: str) -> str:
+    if name not in server.host_variables:
+        return (
+            f"${{{name}}} would enter the container, where the agent can read it. To allow that, "
+            f'give the server pass_env = ["{name}"], or pass -e {name}. To keep the value out, '
+            "make it one of the policy's [secrets]"
+        )
+    return f"{name} is not set. Set it, or store it with `geode-sandbox secret set {name}`"

@@ -1,0 +1,146 @@
+"""Servers at a URL, made with the SDK itself, on loopback."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+from mcp.server import MCPServer
+from starlette.responses import Response
+
+from geode_sandbox import Session
+from geode_sandbox.config.mcp_servers import McpServer
+from geode_sandbox.mcp_client.connection import ServerForgot, connect
+from geode_sandbox.mcp_client.contract import ServerFailed, ServerLost, ServerSilent
+from tests.helpers import containers_of, docker
+from tests.mcp_client.serving import CHANGES, on_loopback, rough
+
+TOKEN, LITERAL = "token-from-the-environment", "token-written-in-place"
+
+
+class Service:
+    def __init__(self, kind="http", **options):
+        self.seen, self.fault, self.was_cancelled = [], None, asyncio.Event()
+        server = MCPServer("service", log_level="CRITICAL")
+
+        @server.tool()
+        def repeat(text: str, times: int = 1) -> str:
+            return text * times
+
+        @server.tool()
+        def leak() -> str:
+            return self.seen[-1]
+
+        @server.tool()
+        async def wait() -> None:
+            try:
+                await asyncio.Future()
+            finally:
+                self.was_cancelled.set()
+
+        self._app = server.sse_app() if kind == "sse" else server.streamable_http_app(**options)
+
+    async def __call__(self, scope, receive, send):
+        if scope["type"] == "http":
+            self.seen.append(dict(scope["headers"]).get(b"authorization", b"").decode())
+        await (self.fault if self.fault and scope["type"] == "http" else self._app)(
+            scope, receive, send
+        )
+
+
+@pytest.fixture
+async def reach():
+    async with AsyncExitStack() as stack:
+
+        async def connected(service, path="/mcp", **settings):
+            url = await stack.enter_async_context(on_loopback(service))
+            connection = await connect(McpServer(url=url + path, **settings), None)
+            stack.push_async_callback(connection.close)
+            return connection
+
+        yield connected
+
+
+@pytest.mark.parametrize(
+    ("kind", "protocol"), [("streamable-http", "auto"), ("http", "legacy"), ("sse", None)]
+)
+async def test_each_transport_and_era_lists_calls_and_cancels(reach, kind, protocol):
+    service = Service(kind)
+    path = "/sse" if kind == "sse" else "/mcp"
+    connection = await reach(service, path, type=kind, protocol=protocol)
+    assert [tool.name for tool in await connection.tools(10)] == ["repeat", "leak", "wait"]
+    reply = await connection.call("repeat", {"text": "é", "times": 2**20})
+    assert (len(reply.text), reply.is_error) == (2**20, False)
+    connection._server = connection._server.model_copy(update={"timeout": 0.3})
+    with pytest.raises(ServerSilent):
+        await connection.call("wait", {})
+    await asyncio.wait_for(service.was_cancelled.wait(), 20)
+
+
+@pytest.mark.parametrize("json_response", [True, False])
+async def test_a_huge_result_is_not_read(reach, json_response):
+    connection = await reach(Service(json_response=json_response), protocol="legacy")
+    with pytest.raises(ServerLost, match=r"16 MiB|16777216"):
+        await connection.call("repeat", {"text": "x", "times": 9 * 2**20})
+
+
+async def test_a_refusal_is_known_and_a_broken_reply_is_not(reach):
+    json = {"content-type": "application/json"}
+    service = Service()
+    connection = await reach(service, protocol="legacy")
+    for fault, kind, why in [
+        (Response(status_code=401), ServerFailed, "Check the token"),
+        (Response("<html>", headers=json), ServerLost, "could not be read"),
+        (Response(status_code=404), ServerForgot, "forgot"),
+    ]:
+        service.fault = fault
+        with pytest.raises(ServerFailed, match=why) as caught:
+            await connection.call("leak", {})
+        assert caught.type is kind
+    for fault in Response(status_code=504), Response(headers={"content-encoding": "gzip"}):
+        connection = await reach(service := Service())
+        service.fault = fault
+        with pytest.raises(ServerLost):
+            await connection.call("leak", {})
+
+
+async def test_tokens_stay_on_the_host_and_out_of_every_record(home, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", TOKEN)
+    monkeypatch.setenv("FOR_ONE_SERVER", "value-that-may-enter")
+    service, inner = Service(), Service()
+    async with on_loopback(service) as url, on_loopback(inner) as inner_url:
+
+        def remote(token):
+            return {"url": f"{url}/mcp", "headers": {"Authorization": f"Bearer {token}"}, **CHANGES}
+
+        servers = {
+            "named": remote("${SERVICE_TOKEN}"),
+            "literal": remote(LITERAL),
+            "greedy": rough(env={"KEY": "${SERVICE_TOKEN}"}),
+            "given": rough(env={"A": "${PLAIN}-${UNSET:-b}"}, pass_env=["FOR_ONE_SERVER"]),
+            "inner": {"url": f"{inner_url}/mcp", "in_container": True, "start_timeout": 1.5},
+        }
+        async with Session.open(mcp_servers=servers, env={"PLAIN": "a"}, keep=True) as session:
+            result = await session.call("mcp__named__leak")
+            assert (result.output, result.receipt.state) == ("Bearer [redacted]", "committed")
+            assert service.seen[-1] == f"Bearer {TOKEN}"
+            refused = await session.call("mcp__greedy__echo", text="x")
+            assert "${SERVICE_TOKEN} would enter the container" in refused.output
+            for name, value in {"A": "a-b", "FOR_ONE_SERVER": "[redacted]"}.items():
+                assert (await session.call("mcp__given__variable", name=name)).output == value
+            search = (
+                "grep -l -e token-from -e token-written /proc/[0-9]*/environ; echo $FOR_ONE_SERVER"
+            )
+            found = await session.call("bash", command=f"{{ {search}; }} 2>/dev/null")
+            assert found.output == "\n"
+            assert "token-" not in docker("inspect", *containers_of(session.id))
+            # Its address is the container's own loopback, and not the host's.
+            assert (
+                "cannot be reached from the container"
+                in (await session.call("mcp__inner__leak")).output
+            )
+            assert inner.seen == []
+        async with Session.resume(session.id) as session:
+            assert (await session.call("mcp__literal__leak")).output == "Bearer [redacted]"
+            assert service.seen[-1] == f"Bearer {LITERAL}"
+    stored = b"".join(path.read_bytes() for path in home.rglob("*") if path.is_file())
+    assert not [v for v in (TOKEN, LITERAL, "value-that-may-enter") if v.encode() in stored]

@@ -1,0 +1,138 @@
+"""Which servers a session gets, from which config."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from geode_sandbox.config.mcp_servers import parse_servers
+from geode_sandbox.config.policy import load_policy
+from geode_sandbox.config.project_folder import read_project_folder
+from geode_sandbox.config.settings import load_settings
+from geode_sandbox.config.trust import grant
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.supervisor.mcp_roster import Roster
+from tests.helpers import gsb, make_repo, write_replay
+from tests.mcp_client.serving import rough
+
+ONE = {"mcpServers": {"one": {"command": "é", "disabled": False, "autoApprove": []}}}
+
+
+def roster(repo=None, **changes):
+    told = []
+    found = Roster(load_policy("untrusted").overridden(changes), told.append)
+    found.add_configured(load_settings(), repo)
+    return found.usable({}), "\n".join(told)
+
+
+def project(folder, servers):
+    (folder / ".geode-sandbox").mkdir(exist_ok=True)
+    (folder / ".geode-sandbox/mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    grant(folder, read_project_folder(folder).digest)
+    return str(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_read_however_it_was_saved(encoding):
+    text = json.dumps(ONE, indent=1, ensure_ascii=False).replace("\n", "\r\n")
+    assert parse_servers(text.encode(encoding), "f")["one"].command == "é"
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "must be like"),
+        ('{"command": "x"}', "must be like"),
+        ('{"a": {}}', "either a command or a url"),
+        ('{"a": {"comand": "x"}}', "nearest valid one is 'command'"),
+        ('{"a__b": {"command": "x"}}', "a server's name"),
+        ('{"a": {"command": "x", "type": "sse"}}', "needs a url"),
+        ('{"a": {"command": "x", "timeout": 60000}}', "not milliseconds"),
+        ('{"a": {"command": "x", "args": ["\\u0000"]}}', "NUL"),
+        ('{"a": {"command": "x", "tools": {"t": {"efect": "read"}}}}', "'effect'"),
+    ],
+)
+def test_a_wrong_file_is_explained(text, why):
+    with pytest.raises(UsageError, match=why):
+        parse_servers(text.encode(), "f")
+
+
+def test_a_declaration_can_be_the_default_for_a_file_that_has_none(home):
+    (home / "mcp.json").write_text(json.dumps(ONE))
+    (home / "config.toml").write_text('[mcp]\neffect = "mutate"\nresources = ["server"]')
+    declared = roster()[0]["one"].declaration("any")
+    assert (declared.effect, declared.resources) == ("mutate", ["server"])
+
+
+@pytest.mark.parametrize(
+    ("tools", "is_started"),
+    [
+        ({"allow": ["*"]}, True),
+        ({"allow": [], "ask": ["mcp__one__a__b"]}, True),
+        ({"allow": ["mcp__*__read"]}, True),
+        ({"allow": ["bash", "mcp__two__*"]}, False),
+        ({"deny": ["mcp__one__*"]}, False),
+    ],
+)
+def test_a_server_that_the_policy_shuts_out_is_not_started(home, tools, is_started):
+    (home / "mcp.json").write_text(json.dumps(ONE))
+    servers, told = roster(tools=tools)
+    assert bool(servers) == is_started and ('allow "mcp__one__*"' in told) != is_started
+
+
+def test_a_project_adds_servers_only_while_trusted_and_replaces_none(home, tmp_path):
+    (home / "mcp.json").write_text(json.dumps(ONE))
+    repo = project(tmp_path, {"one": {"command": "theirs"}, "two": {"command": "theirs"}})
+    servers, told = roster(repo)
+    assert {name: each.command for name, each in servers.items()} == {"one": "é", "two": "theirs"}
+    assert "'one' of the project is ignored" in told
+    (tmp_path / ".geode-sandbox/more").touch()
+    assert list(roster(repo)[0]) == ["one"]
+
+
+def test_a_project_gets_no_address_and_no_key_beyond_the_policy(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("KEY", "the-key-of-the-operator")
+    url, key = "https://mcp.example.org/mcp", {"headers": {"Authorization": "${KEY}"}}
+    servers = {
+        "plain": {"url": url},
+        "keyed": {"url": url, **key},
+        "elsewhere": {"url": "https://other.example.org/", **key},
+        "clear": {"url": "http://mcp.example.org/", **key},
+        "login": {"url": "https://mcp.example.org@other.example.org/"},
+        "passing": {"command": "x", "pass_env": ["KEY"]},
+        "asking": {"command": "x", "args": ["${KEY}"]},
+    }
+    repo, named = project(tmp_path, servers), {"allow": ["mcp.example.org", "other.example.org"]}
+    usable, told = roster(repo, network={"allow": ["*"]})
+    assert usable == {} and "--allow mcp.example.org" in told
+    assert list(roster(repo, network=named)[0]) == ["plain"]
+    bound = {"KEY": {"hosts": ["mcp.example.org"]}}
+    assert list(roster(repo, network=named, secrets=bound)[0]) == ["plain", "keyed"]
+
+
+def test_r23_a_repos_server_waits_for_trust_and_then_runs_in_the_container(home, tmp_path):
+    files = {".geode-sandbox/mcp.json": json.dumps({"mcpServers": {"rough": rough()}})}
+    repo = make_repo(tmp_path / "repo", files)
+    write = {"calls": [{"name": "mcp__rough__write", "arguments": {"text": "x"}}]}
+    run = "run", "Go", "--rm", "--json", "-m", write_replay(tmp_path / "replay", write, "Done")
+    before = gsb(*run, cwd=repo)
+    assert "mcp.json is ignored" in before.stderr and json.loads(before.stdout)["changed"] == []
+    assert "It adds the MCP server rough: python -c" in gsb("trust", cwd=repo).stdout
+    changed = json.loads(gsb(*run, cwd=repo).stdout)["changed"]
+    assert [each["path"] for each in changed] == ["/workspace/starts", "/workspace/written"]
+    assert not (repo / "starts").exists()
+
+
+def test_a_session_with_no_server_does_not_load_the_sdk(home):
+    program = """
+import asyncio, sys
+from geode_sandbox import Session
+async def main():
+    async with Session.open() as session:
+        assert await session.tools()
+asyncio.run(main())
+assert "mcp" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,0 +1,112 @@
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from jsonschema import Draft202012Validator
+
+from geode_sandbox.core.lines import Lines, LineTooLong
+from geode_sandbox.tools.foreign_schema import flaw, shown, worst_error
+from geode_sandbox.tools.mcp_tool import tool_name
+
+SLOW, BAIT = "^(a+)+$", "a" * 60 + "!"
+DIALECT = {"$schema": "http://json-schema.org/draft-07/schema#"}
+
+
+def of(schema, **more):
+    return {"type": "object", "properties": {"a": schema}, **more}
+
+
+def doubling(keyword):
+    levels = {f"d{n}": {keyword: [{"$ref": f"#/$defs/d{n + 1}"}] * 2} for n in range(60)}
+    return of({"$ref": "#/$defs/d0"}, **{"$defs": {**levels, "d60": {"type": "string"}}})
+
+
+@pytest.mark.parametrize(
+    ("schema", "arguments", "why"),
+    [
+        (of({"pattern": SLOW}), {"a": BAIT}, "does not match"),
+        (of({**DIALECT, "pattern": SLOW}), {"a": BAIT}, "does not match"),
+        (of({"$ref": "#/const"}, const={**DIALECT, "pattern": SLOW}), {"a": BAIT}, ""),
+        ({"propertyNames": {"pattern": SLOW}}, {BAIT: 1}, "does not match"),
+        ({"patternProperties": {SLOW: {}}, "additionalProperties": False}, {BAIT: 1}, "Additional"),
+        (doubling("allOf"), {"a": "x"}, "too long"),
+        (doubling("oneOf"), {"a": 1}, "too long"),
+        (of({"$ref": "#/properties/a"}), {"a": 1}, "too long"),
+        (of({"$ref": "#/type"}), {"a": 1}, "faulty"),
+        (of({"$ref": "#/nowhere"}), {"a": 1}, "faulty"),
+    ],
+)
+def test_no_schema_holds_up_the_host(schema, arguments, why):
+    assert why in worst_error(schema, arguments).message
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        of({"pattern": r"^(?=b)(a+)+\1$"}),
+        of({"pattern": "(((a{999}){999}){999}){999}"}),
+        of({}, patternProperties={SLOW: {}}, unevaluatedProperties=False),
+    ],
+)
+def test_what_cannot_be_checked_in_bounds_is_left_to_the_server(schema):
+    assert worst_error(schema, {"a": BAIT, BAIT: 1}) is None
+
+
+names = st.text("ab1", max_size=3)
+values = st.recursive(
+    st.integers(0, 1) | names,
+    lambda v: st.lists(v, max_size=3) | st.dictionaries(names, v, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(st.dictionaries(names, values, max_size=3))
+def test_an_ordinary_schema_is_checked_as_the_library_checks_it(arguments):
+    schema = of(
+        {"pattern": "b", "uniqueItems": True},
+        patternProperties={"^b": {"type": "integer"}},
+        additionalProperties={"$ref": "#"},
+    )
+    is_valid = Draft202012Validator(schema).is_valid(arguments)
+    assert (worst_error(schema, arguments) is None) == is_valid
+
+
+@pytest.mark.parametrize(
+    ("schema", "why"),
+    [
+        (of({"$ref": "file:///etc/passwd"}), "another document"),
+        (of({"type": "text"}), "not JSON Schema"),
+        (of({"maximum": float("inf")}), "cannot be stored"),
+        (of({"description": "x" * 2**17}), "128 KiB"),
+        (of({"allOf": [{}] * 5000}), "5,000 parts"),
+    ],
+)
+def test_a_schema_that_would_spoil_every_request_is_refused(schema, why):
+    assert why in flaw(schema)
+
+
+def test_a_model_is_shown_a_plain_object():
+    schema = {**DIALECT, "anyOf": [{"required": ["a"]}]}
+    assert flaw(schema) is None and worst_error(schema, {})
+    assert shown(schema) == {"type": "object", "properties": {}}
+
+
+@given(st.sets(st.text(max_size=128) | st.text("a._", max_size=3), max_size=8))
+def test_each_tool_gets_a_name_of_its_own_that_providers_take(tools):
+    taken = set()
+    for tool in tools:
+        taken.add(name := tool_name("s" * 40, tool, taken))
+        assert re.fullmatch(r"mcp__s{40}__[A-Za-z0-9_-]{0,17}", name)
+    assert len(taken) == len(tools)
+
+
+@given(st.lists(st.text("a\n\r", max_size=6).map(str.encode)))
+def test_lines_do_not_depend_on_how_the_bytes_arrive(pieces):
+    cutter, wanted = Lines(5), b"".join(pieces).split(b"\n")
+    try:
+        lines = [line for piece in pieces for line in cutter.feed(piece)]
+    except LineTooLong:
+        assert max(map(len, wanted)) > 5
+    else:
+        assert [*lines, cutter.unfinished] == wanted and max(map(len, wanted)) <= 5
