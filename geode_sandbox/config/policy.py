@@ -28,7 +28,7 @@ CUSTOM = "custom__"
 def _bytes(value: object) -> object:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([kmgt]?)(?:i?b)?", value.strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size. Write one such as 512m or 4g")
     return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))

@@ -5,6 +5,8 @@ import logging
 from datetime import UTC, datetime
 from typing import Any
 
+from aiohttp.http import HttpProcessingError
+
 from geode_sandbox.core.errors import GeodeError
 
 _logger = logging.getLogger("geode_sandbox.daemon")
@@ -17,7 +19,10 @@ class _JsonLines(logging.Formatter):
             "level": record.levelname.lower(),
             **getattr(record, "fields", {"event": record.name, "message": record.getMessage()}),
         }
-        if record.exc_info:
+        if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+            # Its message quotes the request, and so perhaps the token.
+            line |= {"level": "info", "event": "bad_http", "error": type(record.exc_info[1]).__name__}
+        elif record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)
 

@@ -1,0 +1,37 @@
+import pytest
+
+from geode_sandbox.store.state import open_state
+from tests.daemon.puppet import Puppet
+from tests.daemon.running import serving
+from tests.helpers import containers, docker, make_repo
+
+
+@pytest.fixture(scope="module")
+def puppet():
+    with Puppet() as mock:
+        yield mock
+        assert mock.refusals == []
+
+
+@pytest.fixture(scope="module")
+def module_daemon(puppet, tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    repo = make_repo(tmp_path_factory.mktemp("repo"), {"a.txt": "one\n"})
+    options = *puppet.options, "--repo", f"app={repo}", "--allow-tool", "bash"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEODE_SANDBOX_HOME", str(home))
+        owner = open_state().owner
+        try:
+            with serving(*options, "--approver", "http") as served:
+                yield home, served
+        finally:
+            if left := containers(f"geode-sandbox.owner={owner}"):
+                docker("rm", "--force", "--volumes", *left)
+
+
+@pytest.fixture
+def api(module_daemon, no_provider_variables, monkeypatch):
+    """The module's one daemon, which allows bash and lists the repo `app`."""
+    home, served = module_daemon
+    monkeypatch.setenv("GEODE_SANDBOX_HOME", str(home))
+    return served
