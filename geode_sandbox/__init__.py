@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from geode_sandbox.core.receipts import Receipt
     from geode_sandbox.core.results import CallResult, RunResult
     from geode_sandbox.hooks.chain import Hook
+    from geode_sandbox.supervisor.pool import Pool
     from geode_sandbox.supervisor.session import Session
     from geode_sandbox.tools.custom import program_tool, tool
     from geode_sandbox.tools.rewrites import ToolRequest
@@ -18,6 +19,7 @@ __all__ = [
     "Change",
     "GeodeError",
     "Hook",
+    "Pool",
     "Receipt",
     "RunResult",
     "Session",
@@ -32,6 +34,7 @@ _HOMES = {
     "GeodeError": "core.errors",
     "Hook": "hooks.chain",
     "ToolRequest": "tools.rewrites",
+    "Pool": "supervisor.pool",
     "Receipt": "core.receipts",
     "RunResult": "core.results",
     "Session": "supervisor.session",

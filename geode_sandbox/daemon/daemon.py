@@ -33,6 +33,7 @@ class Daemon:
         gauge("turns_waiting", "Turns that wait for a lane.", lambda: self.lanes.waiting)
         gauge("sessions_live", "Sessions with a running container.", lambda: len(hosting.live))
         gauge("approvals_pending", "Unanswered questions.", lambda: len(hosting.desk.pending()))
+        gauge("pool_ready", "Unused containers that are started.", lambda: hosting.pool.ready)
         gauge("event_readers", "Open event streams.", lambda: hosting.feeds.readers)
 
     @asynccontextmanager

@@ -20,8 +20,9 @@ from geode_sandbox.daemon.ledger import Hosted, Ledger
 from geode_sandbox.daemon.live import LiveSessions, Opening
 from geode_sandbox.daemon.requests import Mode, TurnRequest
 from geode_sandbox.daemon.terms import Terms, with_only
-from geode_sandbox.store.sessions import SessionLock, Sessions, new_id
+from geode_sandbox.store.sessions import SessionLock, Sessions
 from geode_sandbox.supervisor import housekeeping
+from geode_sandbox.supervisor.pool import Pool
 from geode_sandbox.supervisor.session import Session
 
 _OF_THE_CONTAINER = ("image", "env", "setup", "no_cache", "backend")
@@ -32,6 +33,7 @@ class Hosting:
 
     def __init__(self, settings: DaemonSettings, terms: Terms, ledger: Ledger) -> None:
         self.live, self.feeds, self.desk = LiveSessions(settings), Feeds(), Desk()
+        self.pool = Pool(settings.pool, policy=terms.policy, **terms.options)
         self._settings, self._terms, self._ledger = settings, terms, ledger
 
     def find(self, name: str) -> Hosted:
@@ -40,10 +42,11 @@ class Hosting:
         raise no_session(name)
 
     async def create(self, repo: str | None, policy: Policy) -> str:
-        name, budget = new_id(None), self._terms.time_budget("daemon", None)
-        opening = self._new(name, "daemon", self._terms.repo(repo), policy, budget)
-        async with self.live.use(name, opening, self._fit(None, budget)):
-            return name
+        budget = self._terms.time_budget("daemon", None)
+        with self.pool.reserving({**self._terms.options, "policy": policy}) as name:
+            opening = self._new(name, "daemon", self._terms.repo(repo), policy, budget)
+            async with self.live.use(name, opening, self._fit(None, budget)):
+                return name
 
     def session(self, request: TurnRequest) -> AbstractAsyncContextManager[Session]:
         """Open, and as the request wants it."""
@@ -57,7 +60,7 @@ class Hosting:
         budget = self._terms.time_budget(mode, request.time_budget)
         if hosted is None:
             policy, repo = self._terms.narrowed(request.tools), self._terms.repo(request.repo)
-            opening = self._new(name, mode, repo, policy, budget)
+            opening = self._new(name, mode, repo, policy, budget, request.keep)
         else:
             opening = partial(self._woken, name, request.tools, budget)
         return self.live.use(name, opening, self._fit(request.tools, budget))
@@ -95,11 +98,11 @@ class Hosting:
             self._ledger.settle_claim(name)
 
     def _new(
-        self, name: str, mode: Mode, repo: str | None, policy: Policy, budget: float
+        self, name: str, mode: Mode, repo: str | None, policy: Policy, budget: float, keep: bool = True
     ) -> Opening:
-        options = {"keep": True, **self._terms.options, "mode": mode, "time_budget": budget}
-        opening = partial(Session.open, repo, policy=policy, id=name, **options, **self._ears(name))
-        return partial(self._claimed, name, mode, opening)
+        options = {"keep": keep, **self._terms.options, "mode": mode, "time_budget": budget}
+        options |= {"repo": repo, "policy": policy, "id": name, **self._ears(name)}
+        return partial(self._claimed, name, mode, partial(self.pool.open_as, **options))
 
     @asynccontextmanager
     async def _woken(

@@ -26,6 +26,7 @@ _MIGRATIONS = [
     )
     """
 ]
+_DELETE_ENDED = "DELETE FROM turns WHERE ending IS NOT NULL"
 
 
 class Hosted(NamedTuple):
@@ -71,7 +72,7 @@ class Ledger:
     def remove_session(self, name: str) -> None:
         with self._database.transaction() as connection:
             connection.execute("DELETE FROM sessions WHERE id = ?", (name,))
-            connection.execute("DELETE FROM turns WHERE session = ?", (name,))
+            connection.execute(f"{_DELETE_ENDED} AND session = ?", (name,))
 
     def accept(self, request: TurnRequest) -> None:
         """Encrypted, since no redactor has seen the prompt yet."""
@@ -113,11 +114,11 @@ class Ledger:
 
     def sweep(self) -> None:
         """Forget old results, and the sessions that `rm` has removed."""
-        ended, oldest = "DELETE FROM turns WHERE ending IS NOT NULL", time.time()
-        self._database.query(f"{ended} AND accepted_at < ?", oldest - RESULTS_KEPT_SECONDS)
+        oldest = time.time() - RESULTS_KEPT_SECONDS
+        self._database.query(f"{_DELETE_ENDED} AND accepted_at < ?", oldest)
         for name, key, mode in self._database.query("SELECT id, key, mode FROM sessions"):
             if key and not self._hosted(name, key, mode):
-                self._database.query(f"{ended} AND session = ?", name)
+                self._database.query(f"{_DELETE_ENDED} AND session = ?", name)
                 self._database.query("DELETE FROM sessions WHERE key = ?", key)
 
     def _hosted(self, name: str, key: int, mode: Mode) -> Hosted | None:

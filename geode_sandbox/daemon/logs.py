@@ -21,7 +21,11 @@ class _JsonLines(logging.Formatter):
         }
         if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
             # Its message quotes the request, and so perhaps the token.
-            line |= {"level": "info", "event": "bad_http", "error": type(record.exc_info[1]).__name__}
+            line |= {
+                "level": "info",
+                "event": "bad_http",
+                "error": type(record.exc_info[1]).__name__,
+            }
         elif record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line, default=str)

@@ -28,3 +28,5 @@ class TurnRequest(BaseModel, frozen=True, extra="forbid"):
     """The name of a listed repo, for a session that this request makes."""
     stays: bool = True
     """False stops the container when the turn ends, without waiting for it to go idle."""
+    keep: bool = True
+    """False removes the container of a session that this request makes, whenever it stops."""

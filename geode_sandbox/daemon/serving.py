@@ -3,7 +3,9 @@
 import asyncio
 import fcntl
 import os
+import resource
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 
@@ -23,6 +25,8 @@ from geode_sandbox.supervisor.daemon_client import socket_address, socket_path
 from geode_sandbox.supervisor.watchers import announce
 
 _LAST_REPLIES_SECONDS = 2
+_THREADS = 32
+_OPEN_FILES = 10240
 
 
 Configure = Callable[[], tuple[DaemonSettings, Terms]]
@@ -33,11 +37,12 @@ async def serve(configure: Configure) -> None:
     where = listener(settings)
     guard = where and token_guard(settings, where)
     start_logging()
+    _make_room()
     with _the_only_daemon():
         await check_readiness(terms)
         daemon, signals = Daemon(settings, terms), _signals()
         # The listeners outlast the daemon's work, so that every waiting client gets its reply.
-        async with _runner(daemon, guard) as runner, AsyncExitStack() as parts:
+        async with daemon.hosting.pool, _runner(daemon, guard) as runner, AsyncExitStack() as parts:
             http = where and await _listen(runner, where)
             await parts.enter_async_context(daemon.running())
             await _listen_on_socket(runner)
@@ -83,6 +88,15 @@ def _the_only_daemon() -> Iterator[None]:
             yield
         finally:
             socket_path().unlink(missing_ok=True)
+
+
+def _make_room() -> None:
+    """The defaults suit one session, and would let a few slow ones hold up the rest."""
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 < soft < most:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 def _signals() -> asyncio.Queue[int]:

@@ -26,6 +26,8 @@ MAX_TRIES = 3
 """A turn that the daemon has died in this often may be what kills it."""
 
 _UNFINISHED = ("idle", "user_cancelled")
+# A session that has met a fault opens afresh, and one with a held answer is left for `review`.
+_CLOSING = ("internal_error", "checkpoint_failed", "external_verification_required")
 
 
 @dataclass
@@ -143,11 +145,14 @@ class Turns:
     async def _work(self, accepted: _Accepted) -> RunResult:
         request = accepted.request
         async with self._lanes.turn(request.session, request.lane, accepted.patient):
+            stays = request.stays
             try:
                 async with self._hosting.session(request) as session:
-                    return await self._run_once(accepted, session)
+                    result = await self._run_once(accepted, session)
+                    stays &= request.mode == "ipc" or result.status not in _CLOSING
+                    return result
             finally:
-                if not request.stays:
+                if not stays:
                     await self._hosting.live.stop(request.session)
 
     async def _run_once(self, accepted: _Accepted, session: Session) -> RunResult:

@@ -86,6 +86,11 @@ class Sandbox:
             self.disconnect()
         raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
 
+    def taking_over(self, started: "Sandbox") -> "Sandbox":
+        """In place of `launch`, where another has launched the container and done no more."""
+        self._channel, started._channel = started._channel, None
+        return self
+
     async def wake(self) -> Outcome | None:
         """Reach the guest again. Where that takes a new one, gives its listing of everything."""
         return None if await self._reconnect() else await self.begin()

@@ -3,12 +3,26 @@
 import functools
 import re
 import typing
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from pydantic import TypeAdapter
 
 from geode_sandbox.core.events import CallEnded, Event
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.results import CallResult, RunResult
+
+METHODS: dict[str, Any] = {
+    "run": RunResult,
+    "changes": list[Change],
+    "undo": CallResult,
+    "compact": bool,
+    "switch_model": str,
+    "release": RunResult,
+    "reject": RunResult,
+}
+"""Those of `Session` that a command may call through the daemon, and what each gives."""
 
 
 def kind_of(event_type: type) -> str:
@@ -16,11 +30,10 @@ def kind_of(event_type: type) -> str:
     return re.sub(r"\B([A-Z])", r"_\1", event_type.__name__).lower()
 
 
-def encoded(value: Any) -> Any:
+def encoded(value: Any, value_type: Any = None) -> Any:
     if isinstance(value, CallEnded):
         value = replace(value, result=replace(value.result, images=[]))
-    value_type: Any = type(value)
-    return _adapter(value_type).dump_python(value)
+    return _adapter(value_type or type(value)).dump_python(value)
 
 
 def decoded(value_type: Any, data: Any) -> Any:
@@ -33,9 +46,5 @@ def decoded_event(kind: str, data: Any) -> Event | None:
     return decoded(event_type, data) if event_type else None
 
 
-@functools.cache
-def _adapter(value_type: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(value_type)
-
-
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 _EVENT_TYPES = {kind_of(each): each for each in typing.get_args(Event)}

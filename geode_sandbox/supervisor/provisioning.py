@@ -18,6 +18,7 @@ from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.index import Index, to_entry
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.store.blobs import Kept
 from geode_sandbox.store.database import damaged
@@ -47,6 +48,7 @@ class Provisioner:
     ) -> None:
         self.sandbox: Sandbox | None = None
         """Set as soon as there is a container, so that the session can always clean it up."""
+        self.spare: Spare | None = None
         self._records, self._policy, self._engine, self._report = records, policy, engine, report
         self._network = network
         launch = records.record.options.get("launch")
@@ -69,7 +71,8 @@ class Provisioner:
         if furnishing.like:
             await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
         # The key is read, and its library imported, while the engine works.
-        await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
+        if not sandbox.is_connected:
+            await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
         survey = load_survey(self._records.state, self._survey_key(image))
         survey = survey or await self._survey(sandbox, image)
         sandbox.scope, pristine = survey.scope, _image_index(survey.listing)
@@ -128,6 +131,8 @@ class Provisioner:
         )
         if self._launch:
             blueprint = blueprint._replace(fittings=self._launch.fittings)
+        if self.spare and (started := await self.spare.take(blueprint)):
+            return self._sandbox_for(started.container).taking_over(started)
         return self._sandbox_for(await self._engine.run(Container.create, self._engine, blueprint))
 
     def _sandbox_for(self, container: Container) -> Sandbox:

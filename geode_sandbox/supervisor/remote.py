@@ -6,12 +6,13 @@ import os
 import re
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from geode_sandbox.config.folders import shipped
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Notice, Observer
-from geode_sandbox.core.results import RunResult
+from geode_sandbox.core.files import Change
+from geode_sandbox.core.results import CallResult, RunResult
 from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.supervisor.daemon_client import (
     MAX_BODY,
@@ -23,7 +24,7 @@ from geode_sandbox.supervisor.daemon_client import (
     listen_to_daemon,
     socket_path,
 )
-from geode_sandbox.supervisor.daemon_wire import decoded, decoded_event
+from geode_sandbox.supervisor.daemon_wire import METHODS, decoded, decoded_event
 from geode_sandbox.supervisor.surroundings import surroundings
 from geode_sandbox.tools.approvals import Approver, Question
 
@@ -70,22 +71,27 @@ async def _ask_to_open(
 
 def _portable(options: dict[str, Any]) -> dict[str, Any]:
     """The daemon has another current folder."""
-
-    def absolute(path: str) -> str:
-        return path and os.path.abspath(os.path.expanduser(path))
-
     chosen = {
         name: os.fspath(v) if isinstance(v, os.PathLike) else v for name, v in options.items()
     }
     repo, policy = chosen.get("repo"), chosen.get("policy")
     if repo and (os.path.exists(repo) or not re.search(r"://|@.*:", repo)):
-        chosen["repo"] = absolute(repo)
+        chosen["repo"] = _absolute(repo)
     if policy and policy not in (each.stem for each in shipped("policies").glob("*.toml")):
-        chosen["policy"] = absolute(policy)
+        chosen["policy"] = _absolute(policy)
     for name, value in chosen.items():
-        if name.endswith("model") and value and value.strip().startswith("replay/"):
-            chosen[name] = f"replay/{absolute(value.strip().removeprefix('replay/'))}"
+        if name.endswith("model") and value:
+            chosen[name] = _portable_model(value)
     return chosen
+
+
+def _portable_model(model: str) -> str:
+    provider, _, file = model.strip().partition("/")
+    return f"replay/{_absolute(file)}" if provider == "replay" else model
+
+
+def _absolute(path: str) -> str:
+    return path and os.path.abspath(os.path.expanduser(path))
 
 
 class RemoteSession:
@@ -103,7 +109,8 @@ class RemoteSession:
     async def held(self) -> AsyncIterator["RemoteSession"]:
         listening = asyncio.create_task(self._listen())
         try:
-            self.id = (await self._reply())["id"]
+            opened = await self._reply()
+            self.id, self.last_run = opened["id"], decoded(RunResult, opened["last_run"])
             try:
                 yield self
             finally:
@@ -117,25 +124,47 @@ class RemoteSession:
             await asyncio.wait(tasks)
 
     async def run(self, task: str | None = None) -> RunResult:
-        async def turn() -> None:
-            await ask_daemon("POST", f"/cli/sessions/{self.id}/turns", {"prompt": task})
-            self.last_run = decoded(RunResult, await self._reply())
-
-        running = asyncio.create_task(turn())
-        try:
-            await asyncio.shield(running)
-        except asyncio.CancelledError:
-            await to_the_end(self._cancel(running))
-            raise
+        await self._call("run", task)
         return self.last_run
 
-    async def _cancel(self, running: asyncio.Task[None]) -> None:
-        # More than once, since a cancel can overtake the turn's own request.
-        while not running.done():
+    async def changes(self) -> list[Change]:
+        return list(await self._call("changes"))
+
+    async def undo(self, to: int | None = None) -> CallResult:
+        return cast(CallResult, await self._call("undo", to))
+
+    async def compact(self) -> bool:
+        return bool(await self._call("compact"))
+
+    async def switch_model(self, model: str, base_url: str | None = None) -> str:
+        return str(await self._call("switch_model", _portable_model(model), base_url))
+
+    async def review(self, release: bool, reason: str) -> RunResult:
+        await (self._call("release") if release else self._call("reject", reason))
+        return self.last_run
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        async def call() -> Any:
+            body = {"method": method, "arguments": arguments}
+            await ask_daemon("POST", f"/cli/sessions/{self.id}/calls", body)
+            if isinstance(result := decoded(METHODS[method], await self._reply()), RunResult):
+                self.last_run = result
+            return result
+
+        calling = asyncio.create_task(call())
+        try:
+            return await asyncio.shield(calling)
+        except asyncio.CancelledError:
+            await to_the_end(self._cancel(calling))
+            raise
+
+    async def _cancel(self, calling: asyncio.Task[Any]) -> None:
+        # More than once, since a cancel can overtake the call's own request.
+        while not calling.done():
             with suppress(GeodeError):
-                await ask_daemon("POST", f"/v1/sessions/{self.id}/cancel")
-            await asyncio.wait([running], timeout=0.2)
-        running.result()
+                await ask_daemon("POST", f"/cli/sessions/{self.id}/cancel")
+            await asyncio.wait([calling], timeout=0.2)
+        calling.exception()  # Whatever it was, the cancel is what the caller gets.
 
     async def _reply(self) -> Any:
         if isinstance(reply := await self._replies.get(), Exception):

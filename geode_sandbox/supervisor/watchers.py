@@ -9,6 +9,7 @@ from geode_sandbox.core.events import Event, Notice, Observer
 from geode_sandbox.hooks.chain import CANNOT_DECIDE, Hook, Hooks, Payload
 from geode_sandbox.hooks.configured import configured_hooks, configured_listeners
 from geode_sandbox.hooks.observers import Listener, Observers
+from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.tools.approvals import Approver
@@ -25,6 +26,8 @@ class Watchers(NamedTuple):
     middleware: Sequence[Middleware] = ()
     model_middleware: Sequence[ModelMiddleware] = ()
     tools: Sequence[type[Tool]] = ()
+    spare: Spare | None = None
+    """A pool's container, started for this session."""
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "Watchers":

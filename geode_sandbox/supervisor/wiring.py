@@ -111,6 +111,7 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
     network = Network(policy, secrets, packages, engine, traffic, approvals, emit)
     opener = Opener(records, policy, engine, network, emit)
+    opener.provisioner.spare = watchers.spare
     return HostParts(
         records,
         policy,

@@ -2,20 +2,27 @@
 
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.settings import Settings
 from geode_sandbox.core.events import Observer
-from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
+
+if TYPE_CHECKING:  # It brings the Docker SDK, which a command that uses the daemon does not need.
+    from geode_sandbox.sandbox.sandbox import Sandbox
 
 T = TypeVar("T")
 
 
 class Workshop:
     def __init__(
-        self, sandbox: Sandbox, policy: Policy, settings: Settings, journal: Journal, emit: Observer
+        self,
+        sandbox: "Sandbox",
+        policy: Policy,
+        settings: Settings,
+        journal: Journal,
+        emit: Observer,
     ) -> None:
         self.sandbox, self.policy, self.settings = sandbox, policy, settings
         self.journal, self.emit = journal, emit

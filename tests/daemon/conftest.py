@@ -22,7 +22,7 @@ def module_daemon(puppet, tmp_path_factory):
         patch.setenv("GEODE_SANDBOX_HOME", str(home))
         owner = open_state().owner
         try:
-            with serving(*options, "--approver", "http") as served:
+            with serving(*options, "--approver", "http", "--pool", 1) as served:
                 yield home, served
         finally:
             if left := containers(f"geode-sandbox.owner={owner}"):

@@ -6,13 +6,12 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx2
 import pytest
 
 from geode_sandbox.supervisor.daemon_client import DaemonRefused, ask_daemon, socket_path
-from tests.cli.commands import PATIENCE, json_of, wait_for
+from tests.cli.commands import PATIENCE, json_of, own_containers, wait_for
 from tests.helpers import containers_of, gsb
 
 ASKING = {"tools": {"ask": ["bash"]}}
@@ -23,13 +22,18 @@ def name_of(session):
 
 
 def test_a_session_from_its_making_to_its_removal(api):
+    wait_for(lambda: "geode_pool_ready 1.0" in api.http.get("/metrics").text)
+    started = own_containers(running=True)
     session = api.new(repo="app")
+    assert containers_of(name_of(session))[0] in started
     result = api.turn(session, "$ echo two >> a.txt; kept=yes")
     assert (result["session"], result["status"]) == (name_of(session), "completed")
     assert result["changed"] == [{"path": "/workspace/a.txt", "kind": "modified"}]
     assert api.turn(session, "$ echo $kept")["answer"].strip() == "yes"
     assert api.http.get(f"{session}/diff").text.endswith(" one\n+two\n")
-    assert api.get(f"{session}/receipts")["receipts"] == json_of("log", name_of(session))["receipts"]
+    assert (
+        api.get(f"{session}/receipts")["receipts"] == json_of("log", name_of(session))["receipts"]
+    )
     assert api.get(session) in api.get("/v1/sessions")["sessions"]
 
     assert api.http.post(f"{session}/stop").status_code == 204
@@ -49,7 +53,10 @@ def test_events_go_on_from_the_last_id(api):
     api.turn(session, "$ echo first > f")
     first = api.events(session, until="turn_ended")
     ended = next(data for _, kind, data in first if kind == "call_ended")
-    assert (ended["receipt"], ended["changes"]) == (1, [{"path": "/workspace/f", "kind": "created"}])
+    assert (ended["receipt"], ended["changes"]) == (
+        1,
+        [{"path": "/workspace/f", "kind": "created"}],
+    )
     assert api.events(session, until="turn_ended", after=first[2][0]) == first[3:]
     assert api.events(session, until="turn_ended", after=1)[0][1] == "gap"
     with ThreadPoolExecutor() as threads:
@@ -57,12 +64,17 @@ def test_events_go_on_from_the_last_id(api):
         wait_for(lambda: "geode_event_readers 1.0" in api.http.get("/metrics").text)
         api.turn(session, "$ echo second")
     assert int(live.result()[0][0]) == int(first[-1][0]) + 1
-    assert [data["output"] for _, kind, data in live.result() if kind == "call_ended"] == ["second\n"]
+    assert [data["output"] for _, kind, data in live.result() if kind == "call_ended"] == [
+        "second\n"
+    ]
 
 
 def test_a_turn_with_an_id_runs_once_even_if_its_client_leaves(api):
     session = api.new()
-    body = {"id": "t1", "prompt": "$ echo x >> count; until [ -e go ]; do sleep 0.02; done; cat count"}
+    body = {
+        "id": "t1",
+        "prompt": "$ echo x >> count; until [ -e go ]; do sleep 0.02; done; cat count",
+    }
     with pytest.raises(httpx2.ReadTimeout):
         api.http.post(f"{session}/turns", json=body, timeout=0.3)
     api.events(session, until="call_started")

@@ -9,7 +9,9 @@ from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.daemon.errors import Busy
 from geode_sandbox.daemon.lanes import Lanes
 
-REQUEST = st.tuples(st.sampled_from("abcde"), st.sampled_from([None, "messenger"]), st.integers(0, 30))
+REQUEST = st.tuples(
+    st.sampled_from("abcde"), st.sampled_from([None, "messenger"]), st.integers(0, 30)
+)
 
 
 @given(st.lists(REQUEST, max_size=25))

@@ -96,8 +96,10 @@ def test_a_restart_after_a_crash_loses_no_turn_and_repeats_no_call(home, puppet)
         assert api.result(queued)["answer"].startswith("first\nsecond\n")
         assert api.events(busy, until="turn_ended", after=last_id)[0][1] == "gap"
         wait_for(lambda: api.get(idle)["live"])
-        assert api.turn(idle, "$ echo $kept")["answer"].strip() == "yes"
-    prompts = [m["content"] for m in puppet.heard("first\nsecond")[-1]["messages"] if m["role"] == "user"]
+        assert api.turn(idle, "$ echo $kept")["answer"].startswith("yes\n")
+    prompts = [
+        m["content"] for m in puppet.heard("first\nsecond")[-1]["messages"] if m["role"] == "user"
+    ]
     assert "".join(prompts).count("echo first") == 1
 
 
@@ -108,7 +110,11 @@ def test_a_turn_that_outlasts_the_drain_goes_on_after_the_next_start(home, tmp_p
         with ThreadPoolExecutor() as threads:
             body = {"prompt": "Count", "id": "t"}
             waiting = threads.submit(api.http.post, f"{session}/turns", json=body)
-            wait_for(lambda: gsb("cp", f"{session.rpartition('/')[2]}:count", tmp_path / "c").returncode == 0)
+            wait_for(
+                lambda: (
+                    gsb("cp", f"{session.rpartition('/')[2]}:count", tmp_path / "c").returncode == 0
+                )
+            )
             api.stop()
         assert (waiting.result().status_code, waiting.result().json()["kind"]) == (503, "Postponed")
     with serving("-m", model, *BASH) as api:

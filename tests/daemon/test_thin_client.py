@@ -17,7 +17,9 @@ def test_run_gives_the_same_with_the_users_own_options_either_way(api, tmp_path)
     make_repo(tmp_path / "repo", {"a.txt": "one\n"})
     (tmp_path / "p.toml").write_text('extends = "untrusted"\n[container]\nuser = "root"')
     write = {"calls": [{"name": "write_file", "arguments": {"path": "b.txt", "content": "b"}}]}
-    write_replay(tmp_path / "r", ["echo $USER $MINE >> a.txt; touch $'\\xff'; false"], write, "done")
+    write_replay(
+        tmp_path / "r", ["echo $USER $MINE >> a.txt; touch $'\\xff'; false"], write, "done"
+    )
     options = "-m", "replay/r", "--repo", "repo", "--policy", "p.toml", "-e", "MINE", "--json"
     outputs = []
     for name, env in (("id-0", {}), ("id-1", ALONE)):

@@ -5,6 +5,7 @@ opened it, so that a command which is killed leaves no turn running and no quest
 """
 
 import asyncio
+import inspect
 from functools import partial
 from typing import Any
 
@@ -18,13 +19,12 @@ from geode_sandbox.daemon.api.asking import Asking
 from geode_sandbox.daemon.api.problems import problem
 from geode_sandbox.daemon.api.routes import Route
 from geode_sandbox.daemon.daemon import Daemon
-from geode_sandbox.daemon.errors import Conflict
+from geode_sandbox.daemon.errors import Cancelled, Conflict
 from geode_sandbox.daemon.feeds import Backlog, frame
 from geode_sandbox.daemon.hosting import on_the_loop
 from geode_sandbox.daemon.logs import log_failure
 from geode_sandbox.daemon.requests import TurnRequest
-from geode_sandbox.store.sessions import new_id
-from geode_sandbox.supervisor.daemon_wire import encoded, kind_of
+from geode_sandbox.supervisor.daemon_wire import METHODS, encoded, kind_of
 from geode_sandbox.supervisor.session import Session
 from geode_sandbox.supervisor.surroundings import Surroundings, difference
 
@@ -37,17 +37,34 @@ class _Opening(BaseModel, extra="forbid"):
     surroundings: Surroundings
 
 
-class _Turn(BaseModel, extra="forbid"):
-    prompt: str | None
+class _Call(BaseModel, extra="forbid"):
+    method: str
+    arguments: list[Any]
 
 
 class _Attached:
+    session: Session
+
     def __init__(self) -> None:
         self.backlog = Backlog()
-        self.replying: asyncio.Task[None] | None = None
+        self.call: asyncio.Task[Any] | None = None
+        self.is_turn = False
 
     def send(self, kind: str, data: Any) -> None:
         self.backlog.add(frame(kind, data))
+
+    def reply(self, value_type: Any, call: asyncio.Task[Any]) -> None:
+        if call.cancelled():
+            self.refuse(Cancelled("It was cancelled."))
+        elif error := call.exception():
+            self.refuse(error)
+        else:
+            self.send("reply", encoded(call.result(), value_type))
+
+    def refuse(self, error: BaseException) -> None:
+        if not isinstance(error, GeodeError):
+            log_failure("command_failed", error)
+        self.send("refusal", problem(error))
 
 
 class Commands:
@@ -58,7 +75,8 @@ class Commands:
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/cli/sessions", self._open, {}),
-            Route("POST", "/cli/sessions/{id}/turns", self._run, {}),
+            Route("POST", "/cli/sessions/{id}/calls", self._call, {}),
+            Route("POST", "/cli/sessions/{id}/cancel", self._cancel, {}),
             Route("POST", "/cli/sessions/{id}/close", self._close, {}),
         ]
 
@@ -67,13 +85,13 @@ class Commands:
         self._daemon.turns.refuse_if_draining()
         if reason := difference(wanted.surroundings, wanted.options):
             raise Conflict(reason)
-        name, attached = new_id(wanted.options.get("id")), _Attached()
-        holding = asyncio.create_task(self._hold(name, wanted, attached))
-        try:
-            return await asking.stream(attached.backlog)
-        finally:
-            holding.cancel()
-            await to_the_end(asyncio.wait([holding]))
+        with self._daemon.hosting.pool.reserving(wanted.options) as name:
+            holding = asyncio.create_task(self._hold(name, wanted, attached := _Attached()))
+            try:
+                return await asking.stream(attached.backlog)
+            finally:
+                holding.cancel()
+                await to_the_end(asyncio.wait([holding]))
 
     async def _hold(self, name: str, wanted: _Opening, attached: _Attached) -> None:
         hosting = self._daemon.hosting
@@ -88,46 +106,65 @@ class Commands:
 
         approver = partial(hosting.desk.ask, name, ["socket"], publish) if wanted.asks else None
         options = {**wanted.options, "id": name, "mode": "ipc"}
-        opening = partial(Session.open, **options, on_event=on_the_loop(observe), approver=approver)
+        opening = partial(
+            hosting.pool.open_as, **options, on_event=on_the_loop(observe), approver=approver
+        )
         try:
-            async with hosting.attached(name, opening):
+            async with hosting.attached(name, opening) as attached.session:
                 self._attached[name] = attached
                 try:
-                    attached.send("reply", {"id": name})
+                    attached.send(
+                        "reply", {"id": name, "last_run": encoded(attached.session.last_run)}
+                    )
                     await hosting.live.closing(name)
                 finally:
                     del self._attached[name]
-                    await to_the_end(self._daemon.turns.cancel(name))
+                    await to_the_end(self._end_call(attached))
         except Exception as error:  # noqa: BLE001  The command reports it.
-            if not isinstance(error, GeodeError):
-                log_failure("session_failed", error, session=name)
-            attached.send("refusal", problem(error))
+            attached.refuse(error)
         finally:
             attached.backlog.close()
 
-    async def _run(self, asking: Asking) -> web.Response:
-        """The outcome goes on the stream, so that it follows the turn's last event."""
-        wanted = await asking.body(_Turn)
-        name, attached = self._find(asking)
-        request = TurnRequest(session=name, prompt=wanted.prompt, mode="ipc", creates=False)
-        self._daemon.turns.accept(request)
-        attached.replying = asyncio.create_task(self._reply(attached, request))
+    async def _call(self, asking: Asking) -> web.Response:
+        """The outcome goes on the stream, so that it follows the call's last event."""
+        wanted = await asking.body(_Call)
+        attached = self._find(asking)
+        if wanted.method not in METHODS or (attached.call and not attached.call.done()):
+            raise Conflict("The session has no such method, or is in another call.")
+        if wanted.method == "run":
+            name, prompt = attached.session.id, wanted.arguments[0]
+            request = TurnRequest(session=name, prompt=prompt, mode="ipc", creates=False)
+            self._daemon.turns.accept(request)
+            attached.call = asyncio.create_task(self._daemon.turns.result(name, request.id))
+        else:
+            attached.call = asyncio.create_task(self._other(attached.session, wanted))
+        attached.is_turn = wanted.method == "run"
+        attached.call.add_done_callback(partial(attached.reply, METHODS[wanted.method]))
         return web.Response(status=202)
 
-    async def _reply(self, attached: _Attached, request: TurnRequest) -> None:
-        try:
-            result = await self._daemon.turns.result(request.session, request.id)
-            attached.send("reply", encoded(result))
-        except GeodeError as error:
-            attached.send("refusal", problem(error))
+    async def _other(self, session: Session, wanted: _Call) -> Any:
+        async with self._daemon.lanes.session(session.id):
+            result = getattr(session, wanted.method)(*wanted.arguments)
+            return await result if inspect.isawaitable(result) else result
 
-    async def _close(self, asking: Asking) -> web.Response:
-        name, _ = self._find(asking)
-        await self._daemon.turns.cancel(name)
-        await self._daemon.hosting.live.stop(name)
+    async def _cancel(self, asking: Asking) -> web.Response:
+        await self._end_call(self._find(asking))
         return web.Response(status=204)
 
-    def _find(self, asking: Asking) -> tuple[str, _Attached]:
+    async def _close(self, asking: Asking) -> web.Response:
+        await self._end_call(attached := self._find(asking))
+        await self._daemon.hosting.live.stop(attached.session.id)
+        return web.Response(status=204)
+
+    async def _end_call(self, attached: _Attached) -> None:
+        if call := attached.call:
+            if attached.is_turn:
+                await self._daemon.turns.cancel(attached.session.id)
+            else:
+                call.cancel()
+            await asyncio.wait([call])
+
+    def _find(self, asking: Asking) -> _Attached:
         if (name := asking.http.match_info["id"]) not in self._attached:
             raise Conflict(f"The session is closed. `geode-sandbox resume {name}` goes on with it.")
-        return name, self._attached[name]
+        return self._attached[name]

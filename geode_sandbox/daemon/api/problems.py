@@ -9,7 +9,7 @@ from geode_sandbox.daemon.errors import Busy
 _MAX_MESSAGE = 8000
 
 
-def problem(error: Exception) -> dict[str, Any]:
+def problem(error: BaseException) -> dict[str, Any]:
     if not isinstance(error, GeodeError):
         error = GeodeError("The request met a fault of ours. The daemon's log has the details.")
     return {

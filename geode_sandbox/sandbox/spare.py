@@ -1,0 +1,49 @@
+"""A container that is started ahead of its session. Nothing has run in it but the guest."""
+
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.sandbox.container import Blueprint, Container
+from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.sandbox import Sandbox
+
+
+class Spare:
+    """A container's labels cannot change, so its session's id is chosen with it."""
+
+    def __init__(self, engine: Engine, blueprint: Blueprint) -> None:
+        self.session = blueprint.session
+        self._engine, self._blueprint = engine, blueprint
+        self._sandbox: Sandbox | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._sandbox is not None and self._sandbox.is_connected
+
+    async def start(self) -> None:
+        sandbox = await to_the_end(self._create())
+        await sandbox.launch()
+        lease = self._blueprint.policy.container.lease_seconds
+        await sandbox.ask({"do": "status", "lease_seconds": lease})
+
+    async def take(self, wanted: Blueprint) -> Sandbox | None:
+        """Its sandbox, once, and only if a new container would be the same."""
+        sandbox = self._sandbox
+        if sandbox and _essence(wanted) == _essence(self._blueprint) and await sandbox.is_there():
+            self._sandbox = None
+            return sandbox
+        await self.discard()
+        return None
+
+    async def discard(self) -> None:
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            await to_the_end(sandbox.remove())
+
+    async def _create(self) -> Sandbox:
+        container = await self._engine.run(Container.create, self._engine, self._blueprint)
+        self._sandbox = Sandbox(container, self._blueprint.policy.container, "", {}, lambda _: None)
+        return self._sandbox
+
+
+def _essence(blueprint: Blueprint) -> object:
+    policy = blueprint.policy.container, blueprint.policy.network.mode
+    return {**blueprint._asdict(), "policy": policy, "image_variables": None}

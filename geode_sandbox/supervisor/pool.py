@@ -1,0 +1,164 @@
+"""Containers that are kept started, so that a new session need not wait for one."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.settings import load_settings
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.sandbox.container import Blueprint
+from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.spare import Spare
+from geode_sandbox.store.sessions import SessionLock, new_id
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor.options import choose_policy
+from geode_sandbox.supervisor.session import Session, StrPath
+
+MAX_SIZE = 256
+
+# Starting a container takes most of a small machine, so it lets the first calls go first.
+_REFILL_SECONDS = 0.1
+_RETRY_SECONDS = 5
+
+
+class Pool:
+    """`options` are those of `Session.open`, and the defaults of `open`."""
+
+    def __init__(self, size: int = 4, **options: Any) -> None:
+        if not isinstance(size, int) or not 0 <= size <= MAX_SIZE:
+            raise UsageError(f"A pool's size must be a whole number from 0 to {MAX_SIZE}.")
+        self.size, self._options = size, options
+        self._spares: list[Spare] = []
+        self._reserved: dict[str, Spare] = {}
+        self._locks: dict[str, ExitStack] = {}
+        self._wanted = asyncio.Event()
+        self._filling: asyncio.Task[None] | None = None
+
+    @property
+    def ready(self) -> int:
+        """How many unused containers are started."""
+        return sum(spare.is_ready for spare in self._spares)
+
+    async def __aenter__(self) -> "Pool":
+        self._state, self._kind = open_state(), _kind(self._options)
+        self._policy = _policy(self._options)
+        if self.size and not self._kind[-1]:
+            raise UsageError(
+                "A pool cannot be used with `setup`, whose image depends on the repo, or with "
+                "another backend than docker. Build an image with what you need, or use no pool."
+            )
+        try:
+            await self._fill()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._filling = asyncio.create_task(self._keep_full())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await to_the_end(self._close())
+
+    @asynccontextmanager
+    async def open(self, repo: StrPath | None = None, **options: Any) -> AsyncIterator[Session]:
+        """`Session.open`. Where no started container is left, or none suits, it starts one."""
+        options = {**self._options, **options, **({} if repo is None else {"repo": repo})}
+        async with self.open_as(**options) as session:
+            yield session
+
+    @asynccontextmanager
+    async def open_as(self, **options: Any) -> AsyncIterator[Session]:
+        """The same with these options alone, and none of the pool's."""
+        if self._filling is None:
+            raise UsageError("The pool is not open. Use it inside `async with Pool(…) as pool`.")
+        with self.reserving(options) as name:
+            spare = self._reserved.pop(name, None)
+        try:
+            if spare:
+                self._unlock(name)
+            async with Session.open(**{**options, "id": name}, spare=spare) as session:
+                self._wanted.set()
+                yield session
+        finally:
+            self._wanted.set()
+            if spare:
+                await self._discard(spare)
+
+    @contextmanager
+    def reserving(self, options: dict[str, Any]) -> Iterator[str]:
+        """The id that a session with these options will have. Give it to `open` in the block."""
+        spare = next((each for each in self._spares if each.is_ready), None)
+        if options.get("id") is not None or not spare or _kind(options) != self._kind:
+            yield new_id(options.get("id"))
+            return
+        self._spares.remove(spare)
+        self._reserved[spare.session] = spare
+        try:
+            yield spare.session
+        finally:
+            if self._reserved.pop(spare.session, None):
+                self._spares.append(spare)
+
+    async def _keep_full(self) -> None:
+        while True:
+            await self._wanted.wait()
+            await asyncio.sleep(_REFILL_SECONDS)
+            self._wanted.clear()
+            try:
+                await self._fill()
+            except GeodeError:  # Sessions start their own meanwhile, and so report the cause.
+                await asyncio.sleep(_RETRY_SECONDS)
+                self._wanted.set()
+
+    async def _fill(self) -> None:
+        while dead := next((spare for spare in self._spares if not spare.is_ready), None):
+            self._spares.remove(dead)
+            await self._discard(dead)
+        while len(self._spares) + len(self._reserved) < self.size:
+            engine = await in_thread(connect)
+            image = await engine.run(find_image, engine, self._kind[0], lambda _: None)
+            name, owner = new_id(None), self._state.owner
+            spare = Spare(engine, Blueprint(name, owner, image.id, image.env, self._policy))
+            # Or `gc` would take the container for an orphan.
+            self._locks[name] = ExitStack()
+            self._locks[name].enter_context(SessionLock(self._state, name))
+            try:
+                await spare.start()
+            except BaseException:
+                await self._discard(spare)
+                raise
+            self._spares.append(spare)
+
+    async def _close(self) -> None:
+        if filling := self._filling:
+            self._filling = None
+            filling.cancel()
+            await asyncio.wait([filling])
+        spares, self._spares, reserved = self._spares, [], self._reserved
+        self._reserved = {}
+        await asyncio.gather(*map(self._discard, [*spares, *reserved.values()]))
+
+    async def _discard(self, spare: Spare) -> None:
+        try:
+            with suppress(GeodeError):  # With the engine out of reach, the lease ends the guest.
+                await spare.discard()
+        finally:
+            self._unlock(spare.session)
+
+    def _unlock(self, name: str) -> None:
+        self._locks.pop(name, ExitStack()).close()
+
+
+def _policy(options: dict[str, Any]) -> Policy:
+    changes: dict[str, Any] = {name: options.get(name) for name in ("network", "memory", "cpus")}
+    return choose_policy(options.get("policy"), **changes)
+
+
+def _kind(options: dict[str, Any]) -> tuple[Any, ...]:
+    """What decides a container, as far as the options tell."""
+    policy, image = _policy(options), options.get("image") or load_settings().image
+    is_plain = options.get("backend") in (None, "docker") and not options.get("setup")
+    return image, policy.container, policy.network.mode, is_plain

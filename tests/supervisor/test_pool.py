@@ -1,0 +1,60 @@
+import asyncio
+
+import pytest
+
+from geode_sandbox import Pool
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.supervisor.collecting import collect
+from geode_sandbox.supervisor.records import list_sessions
+from tests.cli.commands import PATIENCE, own_containers
+from tests.helpers import containers_of, docker, make_repo
+
+
+async def until(condition):
+    async with asyncio.timeout(PATIENCE):
+        while not condition():
+            await asyncio.sleep(0.02)
+
+
+async def test_each_session_takes_a_started_container_that_no_other_has_used(home, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a.txt": "one\n"})
+    async with Pool(size=1, memory="256m") as pool:
+        assert ((await collect()).containers, list_sessions()) == ([], [])
+        for _ in range(2):
+            await until(lambda: pool.ready)
+            started = own_containers(running=True)
+            async with pool.open(repo, env={"MINE": "yes"}) as session:
+                assert containers_of(session.id) == started
+                command = "cat a.txt; ls /tmp; echo $MINE; touch /tmp/used b.txt"
+                assert (await session.call("bash", command=command)).output == "one\nyes\n"
+                assert [change.path for change in await session.changes()] == ["/workspace/b.txt"]
+            assert containers_of(session.id) == []
+    assert own_containers() == []
+
+
+async def test_a_session_starts_its_own_where_none_is_ready_or_none_suits(home):
+    async with Pool(size=1) as pool:
+        (spare,) = own_containers()
+        async with pool.open(memory="64m") as other:
+            (own,) = containers_of(other.id)
+            assert docker("inspect", "-f", "{{.HostConfig.Memory}}", own).strip() == str(2**26)
+        assert own_containers() == [spare]
+        docker("kill", spare)
+        await until(lambda: not pool.ready)
+        async with pool.open() as session:
+            assert (await session.call("bash", command="echo up")).output == "up\n"
+        await until(lambda: pool.ready)
+        assert spare not in own_containers()
+        with pytest.raises(UsageError, match="/absent"):
+            async with pool.open("/absent"):
+                pass
+    assert own_containers() == []
+
+
+async def test_a_pool_that_cannot_work_says_so(home):
+    with pytest.raises(UsageError, match="from 0 to 256"):
+        Pool(size=-1)
+    with pytest.raises(UsageError, match="setup"):
+        await Pool(setup="true").__aenter__()
+    with pytest.raises(UsageError, match="not open"):
+        await Pool().open().__aenter__()
