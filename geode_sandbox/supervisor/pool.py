@@ -23,6 +23,7 @@ MAX_SIZE = 256
 # Starting a container takes most of a small machine, so it lets the first calls go first.
 _REFILL_SECONDS = 0.1
 _RETRY_SECONDS = 5
+_DECIDING = ("image", "policy", "network", "memory", "cpus", "backend", "setup")
 
 
 class Pool:
@@ -44,6 +45,8 @@ class Pool:
         return sum(spare.is_ready for spare in self._spares)
 
     async def __aenter__(self) -> "Pool":
+        # The file is read once, and not for each session.
+        self._options["policy"] = choose_policy(self._options.get("policy"))
         self._state, self._kind = open_state(), _kind(self._options)
         self._policy = _policy(self._options)
         if self.size and not self._kind[-1]:
@@ -91,7 +94,7 @@ class Pool:
     def reserving(self, options: dict[str, Any]) -> Iterator[str]:
         """The id that a session with these options will have. Give it to `open` in the block."""
         spare = next((each for each in self._spares if each.is_ready), None)
-        if options.get("id") is not None or not spare or _kind(options) != self._kind:
+        if options.get("id") is not None or not spare or not self._suits(options):
             yield new_id(options.get("id"))
             return
         self._spares.remove(spare)
@@ -101,6 +104,10 @@ class Pool:
         finally:
             if self._reserved.pop(spare.session, None):
                 self._spares.append(spare)
+
+    def _suits(self, options: dict[str, Any]) -> bool:
+        is_ours = all(options.get(name) is self._options.get(name) for name in _DECIDING)
+        return is_ours or _kind(options) == self._kind
 
     async def _keep_full(self) -> None:
         while True:
