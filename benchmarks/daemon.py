@@ -40,7 +40,9 @@ async def _pooled() -> Row:
             with peer.plain_container() as plain:
                 assert peer.their_echo(plain) == "hello\n"
                 theirs.append(time.perf_counter() - began)
-    return faster("pooled start to first command", median(ours[1:]), median(theirs[1:]), peer.NAME, 10)
+    return faster(
+        "pooled start to first command", median(ours[1:]), median(theirs[1:]), peer.NAME, 10
+    )
 
 
 async def _live(served: Served) -> Row:

@@ -60,7 +60,9 @@ async def serving(scratch: Path, *options: str) -> AsyncIterator[Served]:
             address = json.loads(text.splitlines()[-1])["http"]
             token = (config_folder() / "token").read_text().strip()
             headers = {"Authorization": f"Bearer {token}"}
-            async with aiohttp.ClientSession(address, headers=headers, raise_for_status=True) as http:
+            async with aiohttp.ClientSession(
+                address, headers=headers, raise_for_status=True
+            ) as http:
                 served = Served(process.pid, http)
                 try:
                     yield served

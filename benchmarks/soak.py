@@ -22,7 +22,9 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
         await _work(served, _WARM_UP)
         before = await _held(served)
         await _work(served, TURNS)
-        memory, descriptors, containers = (b - a for a, b in zip(before, await _held(served), strict=True))
+        memory, descriptors, containers = (
+            b - a for a, b in zip(before, await _held(served), strict=True)
+        )
     after = f"after {TURNS:,} turns"
     yield at_most(f"daemon memory gained {after}", memory, 8 * 2**20)
     for name, left in (("descriptors", descriptors), ("containers", containers)):
@@ -45,7 +47,7 @@ async def _one_life(served: Served) -> None:
         for number in range(_EACH):
             if number == _EACH // 2:
                 await served.call("POST", f"{session}/stop")
-            answer = await served.turn(session, f"echo >> count; wc -l < count")
+            answer = await served.turn(session, "echo >> count; wc -l < count")
             assert answer.startswith(f"{number + 1}\n"), answer
         await served.call("GET", f"{session}/diff")
         await served.call("DELETE", session)

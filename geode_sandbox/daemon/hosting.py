@@ -98,7 +98,13 @@ class Hosting:
             self._ledger.settle_claim(name)
 
     def _new(
-        self, name: str, mode: Mode, repo: str | None, policy: Policy, budget: float, keep: bool = True
+        self,
+        name: str,
+        mode: Mode,
+        repo: str | None,
+        policy: Policy,
+        budget: float,
+        keep: bool = True,
     ) -> Opening:
         options = {"keep": keep, **self._terms.options, "mode": mode, "time_budget": budget}
         options |= {"repo": repo, "policy": policy, "id": name, **self._ears(name)}

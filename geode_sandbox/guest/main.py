@@ -22,6 +22,7 @@ class Guest:
         self._link = Link(self._serve)
         self._boot = os.urandom(8).hex()
         self._workload: Workload | None = None
+        self._rehearsed: Workload | None = None
         self._operations: dict[str, _Operation] = {}
 
     async def live(self) -> None:
@@ -47,8 +48,13 @@ class Guest:
                 return {"boot": self._boot, "started": self._workload is not None}, b""
             if request["do"] == "survey":
                 return survey(request["user"])
+            if request["do"] == "rehearse":
+                self._rehearsed = Workload(request)
+                return {}, b""
             if self._workload is None:
-                self._workload = Workload(request)
+                if self._rehearsed:
+                    self._rehearsed.take_variables(request["env"])
+                self._workload = self._rehearsed or Workload(request)
                 fields, listing = await self._workload.begin(stream)
                 return {**fields, "boot": self._boot}, listing
         except (OSError, ValueError, Interrupted) as error:

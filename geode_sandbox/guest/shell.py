@@ -139,7 +139,7 @@ class Shell:
     async def run(self, stream: Stream, tag: int) -> wire.Fields:
         renewed = self._bash.child.code is not None
         if renewed:
-            self._renew()
+            self.renew()
         _write(_COMMAND, os.fsencode(stream.request["command"]))
         fifo = self._open_fifo()
         capture = Capture(stream.request["limit"])
@@ -195,7 +195,8 @@ class Shell:
                 wide = True
                 widen(fifo)
 
-    def _renew(self) -> None:
+    def renew(self) -> None:
+        """A bash that is still there ends when its input closes."""
         with suppress(FileNotFoundError), open(_STATE, "rb") as file:
             if (state := file.read()).endswith(_WHOLE):
                 self._state = state

@@ -61,6 +61,12 @@ class Workload:
             self._scope, self.epoch, request["watches"], self._processes.mapped_files
         )
 
+    def take_variables(self, variables: dict[str, str]) -> None:
+        """For one that was made ahead of its session, and has run nothing."""
+        self._processes.variables = variables
+        self._processes.environment = self.account.environment(variables)
+        self._shell.renew()
+
     async def begin(self, stream: Stream) -> Reply:
         """Take the workspace in, start watching, and list what is not as the image has it."""
         request, fields = stream.request, {}

@@ -87,7 +87,7 @@ class Sandbox:
         raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
 
     def taking_over(self, started: "Sandbox") -> "Sandbox":
-        """In place of `launch`, where another has launched the container and done no more."""
+        """In place of `launch`, where another has launched the container and not begun."""
         self._channel, started._channel = started._channel, None
         return self
 
@@ -154,7 +154,17 @@ class Sandbox:
         self, folders: Sequence[str] = (), workspace: Body | None = None, is_copy: bool = False
     ) -> Outcome:
         """Have the guest prepare the workload. It watches `folders` without listing them."""
-        request = {
+        outcome = self._succeeded(await self.ask(self._beginning(folders, is_copy), workspace))
+        self.boot, self.epoch = outcome.boot, outcome.epoch
+        self._open_gateway()
+        return outcome
+
+    async def rehearse(self, proxy: bool) -> None:
+        """Ahead of `begin`, all of it that needs neither the workspace nor the variables."""
+        self._succeeded(await self.ask({**self._beginning(), "do": "rehearse", "proxy": proxy}))
+
+    def _beginning(self, folders: Sequence[str] = (), is_copy: bool = False) -> wire.Fields:
+        return {
             "do": "begin",
             "user": self._user,
             "workdir": self._workdir,
@@ -168,10 +178,6 @@ class Sandbox:
             "folders": folders,
             "own_workspace": not self.epoch and not is_copy,
         }
-        outcome = self._succeeded(await self.ask(request, workspace))
-        self.boot, self.epoch = outcome.boot, outcome.epoch
-        self._open_gateway()
-        return outcome
 
     async def ask(
         self, request: wire.Fields, body: Body | None = None, data: Sink | None = None

@@ -1,4 +1,6 @@
-"""A container that is started ahead of its session. Nothing has run in it but the guest."""
+"""A container that is started ahead of its session. No call has run in it."""
+
+from collections.abc import Awaitable, Callable
 
 from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.sandbox.container import Blueprint, Container
@@ -18,11 +20,11 @@ class Spare:
     def is_ready(self) -> bool:
         return self._sandbox is not None and self._sandbox.is_connected
 
-    async def start(self) -> None:
-        sandbox = await to_the_end(self._create())
+    async def start(self, user: str, scope_of: Callable[[Sandbox], Awaitable[list[str]]]) -> None:
+        sandbox = await to_the_end(self._create(user))
         await sandbox.launch()
-        lease = self._blueprint.policy.container.lease_seconds
-        await sandbox.ask({"do": "status", "lease_seconds": lease})
+        sandbox.scope = await scope_of(sandbox)
+        await sandbox.rehearse(proxy=self._blueprint.policy.network.mode != "open")
 
     async def take(self, wanted: Blueprint) -> Sandbox | None:
         """Its sandbox, once, and only if a new container would be the same."""
@@ -38,9 +40,11 @@ class Spare:
         if sandbox:
             await to_the_end(sandbox.remove())
 
-    async def _create(self) -> Sandbox:
+    async def _create(self, user: str) -> Sandbox:
         container = await self._engine.run(Container.create, self._engine, self._blueprint)
-        self._sandbox = Sandbox(container, self._blueprint.policy.container, "", {}, lambda _: None)
+        self._sandbox = Sandbox(
+            container, self._blueprint.policy.container, user, {}, lambda _: None
+        )
         return self._sandbox
 
 

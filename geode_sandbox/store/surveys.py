@@ -13,6 +13,10 @@ class Survey(NamedTuple):
     listing: bytes
 
 
+def survey_key(image: str, user: str) -> str:
+    return f"{image} {user}"
+
+
 def load_survey(state: StateFolder, key: str) -> Survey | None:
     rows = state.receipts.query("SELECT scope, listing FROM surveys WHERE key = ?", key)
     try:

@@ -33,9 +33,16 @@ class Ingredients(NamedTuple):
 
     def identity(self, policy: Policy) -> dict[str, Any]:
         """The fields of a session's record that come from its image."""
-        user = self.image.user if policy.container.user == "image" else policy.container.user
         environment = {name: value for name, value in self.image.env.items() if name != "HOME"}
-        return {"image": self.image.id, "user": user or "root", "environment": environment}
+        return {
+            "image": self.image.id,
+            "user": user_of(self.image, policy),
+            "environment": environment,
+        }
+
+
+def user_of(image: Image, policy: Policy) -> str:
+    return (image.user if policy.container.user == "image" else policy.container.user) or "root"
 
 
 async def gather(

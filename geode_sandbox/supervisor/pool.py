@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from geode_sandbox.config.policy import Policy
@@ -12,10 +13,14 @@ from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.sandbox.container import Blueprint
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.store.sessions import SessionLock, new_id
 from geode_sandbox.store.state import open_state
+from geode_sandbox.store.surveys import load_survey, survey_key
+from geode_sandbox.supervisor.ingredients import user_of
 from geode_sandbox.supervisor.options import choose_policy
+from geode_sandbox.supervisor.provisioning import new_survey
 from geode_sandbox.supervisor.session import Session, StrPath
 
 MAX_SIZE = 256
@@ -133,11 +138,15 @@ class Pool:
             self._locks[name] = ExitStack()
             self._locks[name].enter_context(SessionLock(self._state, name))
             try:
-                await spare.start()
+                user = user_of(image, self._policy)
+                await spare.start(user, partial(self._scope, survey_key(image.id, user)))
             except BaseException:
                 await self._discard(spare)
                 raise
             self._spares.append(spare)
+
+    async def _scope(self, key: str, sandbox: Sandbox) -> list[str]:
+        return (load_survey(self._state, key) or await new_survey(self._state, key, sandbox)).scope
 
     async def _close(self) -> None:
         if filling := self._filling:

@@ -23,7 +23,8 @@ from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.store.blobs import Kept
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.sessions import Sessions
-from geode_sandbox.store.surveys import Survey, load_survey, save_survey
+from geode_sandbox.store.state import StateFolder
+from geode_sandbox.store.surveys import Survey, load_survey, save_survey, survey_key
 from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.tools.tracker import Tracker
@@ -67,14 +68,18 @@ class Provisioner:
                 )
             # There is no folder of the user's to apply changes to, so no content is kept.
             furnishing = Furnishing(IgnoreRules({"": "*"}), set(), None, furnishing.like, False)
+        survey = load_survey(self._records.state, self._survey_key(image))
+        if self.spare and survey is None:
+            await self.spare.discard()  # Its user has been added, so it is not as the image is.
         sandbox = await to_the_end(self._create(image, furnishing))
         if furnishing.like:
             await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
         # The key is read, and its library imported, while the engine works.
         if not sandbox.is_connected:
             await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
-        survey = load_survey(self._records.state, self._survey_key(image))
-        survey = survey or await self._survey(sandbox, image)
+        if survey is None:
+            self._report("Listing the image's files, once for this image")
+            survey = await new_survey(self._records.state, self._survey_key(image), sandbox)
         sandbox.scope, pristine = survey.scope, _image_index(survey.listing)
         tracker = Tracker(sandbox, Index(pristine), furnishing.ignore)
         tracker.index.once_tracked = set(furnishing.tracked)
@@ -149,22 +154,23 @@ class Provisioner:
         )
         return self.sandbox
 
-    async def _survey(self, sandbox: Sandbox, image: str) -> Survey:
-        self._report("Listing the image's files, once for this image")
-        outcome = await sandbox.survey()
-        try:
-            _image_index(outcome.listing)
-        except wire.WireError as error:
-            raise GuestFault(error) from error
-        survey = Survey(list(outcome.scope), outcome.listing)
-        save_survey(self._records.state, self._survey_key(image), survey)
-        # The walk leaves tens of megabytes of cached inodes charged to the container.
-        await sandbox.stop()
-        await sandbox.launch()
-        return survey
-
     def _survey_key(self, image: str) -> str:
-        return f"{image} {'root' if self._launch else self._records.record.user}"
+        return survey_key(image, "root" if self._launch else self._records.record.user)
+
+
+async def new_survey(state: StateFolder, key: str, sandbox: Sandbox) -> Survey:
+    """It needs a container in which nothing has begun."""
+    outcome = await sandbox.survey()
+    try:
+        _image_index(outcome.listing)
+    except wire.WireError as error:
+        raise GuestFault(error) from error
+    survey = Survey(list(outcome.scope), outcome.listing)
+    save_survey(state, key, survey)
+    # The walk leaves tens of megabytes of cached inodes charged to the container.
+    await sandbox.stop()
+    await sandbox.launch()
+    return survey
 
 
 @functools.lru_cache(8)

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from geode_sandbox.config.folders import shipped
@@ -47,6 +47,13 @@ async def open_anywhere(
 
             here = Session.open(**options, on_event=on_event, approver=approver)
             yield await stack.enter_async_context(here)
+
+
+def resume_here(**options: Any) -> AbstractAsyncContextManager["Session"]:
+    """A session that goes on is always held by its command."""
+    from geode_sandbox.supervisor.session import Session
+
+    return Session.resume(**options)
 
 
 async def _ask_to_open(
@@ -139,8 +146,12 @@ class RemoteSession:
     async def switch_model(self, model: str, base_url: str | None = None) -> str:
         return str(await self._call("switch_model", _portable_model(model), base_url))
 
-    async def review(self, release: bool, reason: str) -> RunResult:
-        await (self._call("release") if release else self._call("reject", reason))
+    async def release(self) -> RunResult:
+        await self._call("release")
+        return self.last_run
+
+    async def reject(self, reason: str = "") -> RunResult:
+        await self._call("reject", reason)
         return self.last_run
 
     async def _call(self, method: str, *arguments: Any) -> Any:

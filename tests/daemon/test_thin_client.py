@@ -68,3 +68,14 @@ def test_an_interrupt_or_a_killed_client_ends_the_turn(api, puppet):
         wait_for(lambda: name in [line["session"] for line in api.logged("session_stopped")])  # noqa: B023
         assert served(api, name) == ["user_cancelled"]
     assert json_of("resume", "killed", "Go on")["status"] == "completed"
+
+
+def test_a_chat_keeps_its_shell_and_has_its_commands(api, puppet, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a.txt": "one\n"})
+    write_replay(tmp_path / "r", *["From the replay"] * 9)
+    lines = "$ kept=yes; echo two > a.txt", "/undo", "$ echo $kept > b.txt", "/compact", "/apply"
+    script = "\n".join([*lines, "/model replay/r", "Who is there?"])
+    options = *puppet.options, "--repo", "repo", "--id", "talk"
+    assert "From the replay" in succeeds("chat", *options, input=script, cwd=tmp_path)
+    assert [(repo / name).read_text() for name in ("a.txt", "b.txt")] == ["one\n", "yes\n"]
+    assert served(api, "talk") == ["completed"] * 3

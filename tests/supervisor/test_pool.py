@@ -2,12 +2,12 @@ import asyncio
 
 import pytest
 
-from geode_sandbox import Pool
+from geode_sandbox import Pool, Session
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.supervisor.collecting import collect
 from geode_sandbox.supervisor.records import list_sessions
 from tests.cli.commands import PATIENCE, own_containers
-from tests.helpers import containers_of, docker, make_repo
+from tests.helpers import changes, containers_of, docker, make_repo
 
 
 async def until(condition):
@@ -19,17 +19,33 @@ async def until(condition):
 async def test_each_session_takes_a_started_container_that_no_other_has_used(home, tmp_path):
     repo = make_repo(tmp_path / "repo", {"a.txt": "one\n"})
     async with Pool(size=1, memory="256m") as pool:
-        assert ((await collect()).containers, list_sessions()) == ([], [])
+        assert list_sessions() == []
         for _ in range(2):
             await until(lambda: pool.ready)
             started = own_containers(running=True)
             async with pool.open(repo, env={"MINE": "yes"}) as session:
                 assert containers_of(session.id) == started
-                command = "cat a.txt; ls /tmp; echo $MINE; touch /tmp/used b.txt"
-                assert (await session.call("bash", command=command)).output == "one\nyes\n"
+                command = "cat a.txt; ls /tmp; echo $MINE $USER; touch /tmp/used b.txt ~/c"
+                result = await session.call("bash", command=command)
+                assert (result.output, result.receipt.processes) == ("one\nyes sandbox\n", [])
+                made = "/tmp/used", "/workspace/b.txt", "/home/sandbox/c"
+                assert changes(result) == {(path, "created") for path in made}
+                assert (await session.exec("printenv", "MINE")).output == "yes\n"
                 assert [change.path for change in await session.changes()] == ["/workspace/b.txt"]
             assert containers_of(session.id) == []
     assert own_containers() == []
+
+
+async def test_gc_leaves_a_pool_alone_and_a_pooled_session_resumes_with_no_change(home):
+    async with Pool(size=2) as pool:
+        assert ((await collect()).containers, len(own_containers(running=True))) == ([], 2)
+        for _ in range(2):  # `gc` took the image's survey, which the first one makes again.
+            async with pool.open(keep=True) as session:
+                refused = await session.call("bash", command="curl -s http://example.invalid")
+                assert "--allow" in refused.output + " ".join(refused.notes)
+    async with Session.resume(session.id) as again:
+        assert (await again.call("bash", command="true")).receipt.number == 2
+        assert [receipt.changes for receipt in again.receipts] == [[], []]
 
 
 async def test_a_session_starts_its_own_where_none_is_ready_or_none_suits(home):

@@ -30,10 +30,10 @@ def chat(
     Type /help there for its commands and keys. Where stdin is not a terminal, each line is one
     message, and the first that fails ends the chat with the exit code of `run`.
     """
-    from geode_sandbox.cli.chat.local import open_here
     from geode_sandbox.cli.chat.talking import talk
     from geode_sandbox.supervisor.options import default_model
     from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.remote import open_anywhere, resume_here
 
     is_new, has_model = session is None and not latest, False
     if is_new:
@@ -48,4 +48,4 @@ def chat(
     if not has_model:
         model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
         chosen |= {"model": model, "base_url": base_url}
-    talk(partial(open_here, is_new, is_chat=True, **chosen), message)
+    talk(partial(open_anywhere if is_new else resume_here, is_chat=True, **chosen), message)

@@ -1,6 +1,6 @@
 """What a chat needs from a session. All else it reads from the session's records."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
@@ -26,8 +26,9 @@ class Partner(Protocol):
 
     async def switch_model(self, model: str, base_url: str | None) -> str: ...
 
-    async def review(self, release: bool, reason: str) -> RunResult:
-        """Release or reject an answer that a hook has held back."""
+    def release(self) -> RunResult | Awaitable[RunResult]: ...
+
+    def reject(self, reason: str) -> RunResult | Awaitable[RunResult]: ...
 
 
 Opening = Callable[..., AbstractAsyncContextManager[Partner]]

@@ -16,6 +16,7 @@ from geode_sandbox.cli.chat.keyboard import KEYS
 from geode_sandbox.cli.printing import say
 from geode_sandbox.cli.summary import money
 from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import one_line
 from geode_sandbox.supervisor.restoring import shortfalls
@@ -147,7 +148,8 @@ async def _held(chat: Dialogue, _: str) -> None:
 
 
 async def _review(release: bool, chat: Dialogue, reason: str) -> None:
-    chat.conclude(await chat.session.review(release, reason))
+    result = chat.session.release() if release else chat.session.reject(reason)
+    chat.conclude(result if isinstance(result, RunResult) else await result)
 
 
 async def _help(chat: Dialogue, _: str) -> None:
