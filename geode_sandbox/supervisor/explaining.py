@@ -5,7 +5,7 @@ import difflib
 from typing import Any, Literal, NamedTuple
 
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, HostRule, Target, parse_rule, parse_target
-from geode_sandbox.config.policy import TOOL_NAMES, Policy
+from geode_sandbox.config.policy import CUSTOM, TOOL_NAMES, Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.tools import gates
 from geode_sandbox.tools.approvals import Approvals, Question
@@ -33,6 +33,8 @@ class _Listener(Approvals):
 
 async def explain_call(policy: Policy, tool: str, arguments: dict[str, Any] | None) -> Explanation:
     """With no arguments, only the gates that go by the tool's name are asked."""
+    if tool.startswith(CUSTOM):
+        return Explanation(*policy.tools.ruling(tool), "A personal tool always asks.")
     if tool not in TOOL_NAMES and not tool.startswith("mcp__"):
         nearest = difflib.get_close_matches(tool.lower(), [*TOOL_NAMES, "network"], 1, 0)[0]
         raise UsageError(f"There is no tool named {tool!r}. The nearest is {nearest!r}.")

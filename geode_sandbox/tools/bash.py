@@ -12,10 +12,11 @@ class Bash(Tool):
     description = (
         "Run a command in one persistent bash: the directory, variables and functions carry over "
         "to the next call, while `set` options, traps and redirections do not. Stdin is empty and "
-        "there is no terminal. Returns stdout and stderr in order, the exit code, and the files "
-        "that changed. Long output is cut in the middle and saved to a file. Start a service with "
-        "`&`: the call returns at once and the service keeps running. At the time-out, everything "
-        "that the command started is killed."
+        "there is no TTY, so pass flags that turn prompts off. Returns stdout and stderr in order, "
+        "the exit code, and the files that changed. Long output is cut in the middle and saved to "
+        "a file: search that, rather than run it again. Start a service with `&`: the call returns "
+        "at once, and names the file that gets its later output. At the time-out, everything that "
+        "the command started is killed, so raise it for a long build or test run."
     )
 
     command: Word

@@ -19,7 +19,8 @@ class EditFile(FileTool):
     description = (
         "Replace exact text in a file, and leave every other byte as it is. `old` must match once, "
         "whitespace included; a miss changes nothing and shows the nearest match. Both texts are "
-        "literal. In a CRLF file, write line ends as plain newlines."
+        "literal. In a CRLF file, write line ends as plain newlines. Several edits in one reply "
+        "are made in order."
     )
     writes = True
 

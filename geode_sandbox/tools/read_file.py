@@ -14,8 +14,9 @@ MAX_IMAGE = 3_750_000  # 5 MB as base64, which every provider takes.
 class ReadFile(FileTool):
     name = "read_file"
     description = (
-        f"Read a text file exactly as it is, up to {_MAX_LINES} lines at a time, or look at a PNG "
-        "or JPEG image. A relative path starts at the workspace, not at the shell's directory."
+        f"Read a text file exactly as it is, with no line numbers, up to {_MAX_LINES} lines at a "
+        "time, or look at a PNG or JPEG image. In every file tool, a relative path starts at the "
+        "workspace, not at the shell's directory."
     )
 
     path: FilledPlace

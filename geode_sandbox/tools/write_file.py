@@ -9,7 +9,7 @@ class WriteFile(FileTool):
     name = "write_file"
     description = (
         "Create a file, with any folders above it, or replace all of its content. To change part "
-        "of a file, use edit_file. A relative path starts at the workspace."
+        "of a file, use edit_file. It keeps a file's mode; a new file is not executable."
     )
     writes = True
 

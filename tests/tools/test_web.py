@@ -110,10 +110,11 @@ async def test_a_page_comes_as_labelled_markdown_with_its_connection_on_a_receip
         ("<p>“é”".encode("cp1252"), "text/html; charset=ISO-8859-1", "“é”"),
         ("<meta charset='Shift_JIS'><p>日本".encode("shift_jis"), "text/html", "日本"),
         ("a\r\né".encode("utf-16"), "text/plain", "a\né"),
+        (b"<table><tr><td>a<td>b<tr><td>1<td>2</table>", "text/html", "a| b\n---|---\n1| 2"),
         (b'{"a": "<b>"}', "application/json; charset=nonsense", '{"a": "<b>"}'),
         (b"<div>" * 9999 + b"<blockquote>" * 9999 + b"deep", "text/html", "> " * 16 + "deep"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_pages_as_servers_really_send_them(web, body, kind, shown):
     assert text(await web.fetch(body, kind)).endswith(shown)
@@ -131,6 +132,14 @@ async def test_long_compressed_broken_and_binary_bodies_are_labelled(web):
     assert (binary.status, "It is not text" in binary.output) == ("error", True)
     missing = await web.fetch(b"gone", status=404)
     assert (missing.status, text(missing)) == ("error", "gone")
+
+
+@in_the_shared_loop
+async def test_the_parts_of_a_long_page_join_up(web):
+    page = "".join(f"<p class='{'c' * 200}'>line {n} &# <b>a</b>" for n in range(1000)).encode()
+    parts = [text(await web.fetch(page, offset=offset)) for offset in (0, 8000)]
+    joined = parts[0].removesuffix("\n[Cut. Read on with offset=8000.]") + parts[1]
+    assert joined == "\n\n".join(f"line {n} &# a" for n in range(1000))
 
 
 @in_the_shared_loop

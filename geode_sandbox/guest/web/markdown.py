@@ -1,6 +1,5 @@
 """HTML as Markdown, without what only a browser needs."""
 
-import html.entities
 import re
 from collections import Counter
 from contextlib import suppress
@@ -10,6 +9,7 @@ from html2text import HTML2Text  # type: ignore[import-not-found]
 MAX_NESTING = 16
 """Each level of a list or a quotation indents all that is in it, so deeper ones are flattened."""
 
+_FIRST_PIECE = 32 * 1024
 _INDENTING = ("ul", "ol", "blockquote")
 _LEFT_OUT = ("nav", "svg", "template", "select", "title")
 
@@ -18,6 +18,7 @@ class _Converter(HTML2Text):  # type: ignore[misc]
     def __init__(self, url: str) -> None:
         super().__init__(baseurl=url, bodywidth=0)
         self.unicode_snob = self.images_to_alt = self.ignore_emphasis = True
+        self.convert_charrefs = True  # Without it, all after a stray `&#` is taken for text.
         self.title = ""
         self._depth = 0
         self._inside: Counter[str] = Counter()
@@ -28,6 +29,8 @@ class _Converter(HTML2Text):  # type: ignore[misc]
         if tag in _LEFT_OUT:
             self._inside[tag] = max(0, self._inside[tag] + (1 if start else -1))
         elif not self._inside.total() and (tag not in _INDENTING or self._is_shallow(start)):
+            if tag == "tr" and start and self.split_next_td:  # HTML lets a row's end be left out.
+                super().handle_tag("tr", {}, False)
             # It asserts that attributes have values, and that each link is a URL.
             with suppress(AssertionError, ValueError):
                 super().handle_tag(tag, attrs, start)
@@ -38,24 +41,27 @@ class _Converter(HTML2Text):  # type: ignore[misc]
         elif self._inside["title"] == self._inside.total() and len(self.title) < 1000:
             self.title += data
 
-    def handle_charref(self, name: str) -> None:
-        self.handle_data(html.unescape(f"&#{name[:12]};"), True)
-
-    def handle_entityref(self, name: str) -> None:
-        known = f"{name};" in html.entities.html5
-        self.handle_data(html.unescape(f"&{name};") if known else f"&{name}", True)
-
     def _is_shallow(self, start: bool) -> bool:
         before, self._depth = self._depth, max(0, self._depth + (1 if start else -1))
         return 0 < max(before, self._depth) <= MAX_NESTING
 
 
-def to_markdown(page: str, url: str) -> tuple[str, str]:
-    """Its title, and its text."""
+def to_markdown(page: str, url: str, wanted: int) -> tuple[str, str]:
+    """Its title, and its text: all of it, or a start that is longer than `wanted`."""
     # The parser takes time as the square of what follows the last `>`, and fails on a stray `<![`.
     head, end, rest = page.rpartition(">")
     page = head.replace("<![", "<!-[") + end + rest.replace("<", "&lt;")
-    converter = _Converter(url)
-    lines = converter.handle(page).replace("\xa0", " ").split("\n")
-    text = re.sub(r"\n{3,}", "\n\n", "\n".join(line.rstrip() for line in lines))
-    return " ".join(converter.title.split()), text.strip("\n")
+    converter, done = _Converter(url), 0
+    while (stop := page.find("<", 2 * done + _FIRST_PIECE)) > 0:
+        converter.feed(page[done:stop])
+        done = stop
+        if len(text := _tidy("".join(converter.outtextlist))) > wanted:
+            break
+    else:
+        text = _tidy(converter.handle(page[done:]))
+    return " ".join(converter.title.split()), text
+
+
+def _tidy(text: str) -> str:
+    lines = (line.rstrip() for line in text.replace("\xa0", " ").split("\n"))
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(lines)).strip("\n")

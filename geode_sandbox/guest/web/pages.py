@@ -20,20 +20,20 @@ _BINARY = re.compile(r"(?:image(?!/svg)|audio|video|font)/.*|application/(?:pdf|
 def fetch(url: str, offset: int, size: int, patience: float) -> tuple[str, bool]:
     answer = follow(url, patience)
     kind = answer.headers.get_content_type() if answer.headers["Content-Type"] else ""
-    text = "" if _BINARY.fullmatch(kind) else _decoded(answer)
+    text = _decoded(answer)
     lines = [f"URL: {answer.url[:2000]}", f"Status: {answer.status} {answer.reason[:600]}"]
-    if (answer.body and not text and _BINARY.fullmatch(kind)) or "\0" in text[:8000]:
+    if _BINARY.fullmatch(kind) or "\0" in text[:8000]:
         lines.append(f"It is not text ({kind[:100] or 'no type'}). Download it to work with it.")
         return "\n".join(lines), False
     if "html" in kind or (not kind and text.lstrip().startswith("<")):
         from .markdown import to_markdown
 
-        title, text = to_markdown(text, answer.url)
+        title, text = to_markdown(text, answer.url, offset + size)
         lines += [f"Title: {title[:300]}"] if title else []
     end = min(offset + size, len(text))
     lines += ["", text[offset:end] or f"[Its text ends at offset {len(text)}.]"]
     if end < len(text):
-        lines.append(f"[Cut: it has {len(text)} characters. Read on with offset={end}.]")
+        lines.append(f"[Cut. Read on with offset={end}.]")
     if answer.cut:
         lines.append(f"[{answer.cut}]")
     return "\n".join(lines), answer.status < 400

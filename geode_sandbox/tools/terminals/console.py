@@ -14,7 +14,9 @@ from geode_sandbox.tools.terminals.parsing import Parser
 from geode_sandbox.tools.terminals.screen import COLUMNS, HISTORY, ROWS, Screen
 
 # The history files would be changes on a receipt that nobody asked for.
-_ENVIRONMENT = {"TERM": "xterm-256color", "HISTFILE": "", "PYTHON_BASIC_REPL": "1"}
+_ENVIRONMENT = {"TERM": "xterm-256color", "HISTFILE": "", "LESSHISTFILE": "-"}
+# The newer Python REPL would indent again each line of a block that is typed.
+_ENVIRONMENT["PYTHON_BASIC_REPL"] = "1"
 _WINDOW = 64 * 1024
 _MAX_BACKLOG = 128 * 1024
 _SLICE = 2048
@@ -22,7 +24,7 @@ _FRAME_SECONDS = 40e-6
 _ESCAPE_SECONDS = 0.05
 
 # How long a program that is not at work must be silent. One at a prompt has most likely finished,
-# while one that draws the whole screen may redraw it on a timer.
+# while one that draws the whole screen may redraw it on a timer, and hides its cursor meanwhile.
 _PROMPT_SECONDS, _FULL_SCREEN_SECONDS, _SILENT_SECONDS = 0.005, 0.04, 0.3
 _MOMENT_SECONDS = 0.001
 _PROBE_SECONDS = 0.01
@@ -114,10 +116,11 @@ class Console:
     def read(self) -> str:
         """The screen, after what has scrolled off it since the last reading."""
         screen, lines = self.screen, [line.text.rstrip() for line in self.screen.text_lines()]
-        if screen.lost or self._skipped:
-            lines.insert(0, "[Earlier output is left out. To keep all of it, send it to a file.]")
-        screen.history.clear()
-        screen.lost, self._skipped = 0, False
+        if not screen.is_full_screen:
+            if screen.lost or self._skipped:
+                lines.insert(0, "[Earlier output is left out. To keep it all, send it to a file.]")
+            screen.history.clear()
+            screen.lost, self._skipped = 0, False
         return "\n".join(lines).rstrip()
 
     def remarks(self) -> list[str]:
@@ -139,7 +142,7 @@ class Console:
 
     def _calm(self) -> float:
         if self._answered and self.screen.is_full_screen:
-            return _FULL_SCREEN_SECONDS
+            return _SILENT_SECONDS / 2 if self.screen.cursor.hidden else _FULL_SCREEN_SECONDS
         return _PROMPT_SECONDS if self._answered and self.screen.cursor.x else _SILENT_SECONDS
 
     async def _stirs(self, seconds: float) -> bool:

@@ -70,11 +70,12 @@ class Screen(pyte.Screen):
         return _CURSOR_KEYS << 5 in self.mode
 
     def text_lines(self) -> list[Line]:
-        """The history, then the screen. A line that was too long for one row is whole again."""
+        """Unless a program has the whole screen, the history comes first, and a line
+        that was too long for one row is whole again."""
         x, y = self.cursor.x, self.cursor.y
         rows = [self.buffer[row].line(x if row == y else 0) for row in range(ROWS)]
         if self.is_full_screen:
-            rows = [Line(row.text, row.stamp) for row in rows]
+            return [Line(row.text, row.stamp) for row in rows]
         lines: list[Line] = []
         for line in (*self.history, *rows):
             if lines and (start := lines[-1]).wraps:
