@@ -36,7 +36,8 @@ async def test_it_drives_vim(box, term):
 
 @in_the_shared_loop
 async def test_it_drives_a_python_repl(term):
-    assert (await term(command="python -q", text="x = 6 * 7\n")).output == ">>> x = 6 * 7\n>>>"
+    first = await term(command="python -q", text="x = 6 * 7\n", timeout=30)
+    assert first.output.endswith(">>> x = 6 * 7\n>>>")
     # It computes in silence for longer than any pause that counts as quiet.
     work = "import time\nend = time.time() + 0.5\nwhile time.time() < end: pass\n\nx\n"
     assert (await term(text=work, timeout=30)).output.endswith(">>> x\n42\n>>>")

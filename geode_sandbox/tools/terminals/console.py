@@ -26,8 +26,9 @@ _ESCAPE_SECONDS = 0.05
 # How long a program that is not at work must be silent. One at a prompt has most likely finished,
 # while one that draws the whole screen may redraw it on a timer, and hides its cursor meanwhile.
 _PROMPT_SECONDS, _FULL_SCREEN_SECONDS, _SILENT_SECONDS = 0.005, 0.04, 0.3
-_MOMENT_SECONDS = 0.001
-_PROBE_SECONDS = 0.01
+_STARTING_SECONDS = 1
+_MOMENT_SECONDS = 0.002
+_PROBE_SECONDS = 0.02
 
 
 class _Pace:
@@ -86,17 +87,16 @@ class Console:
             await asyncio.wait_for(self.until_quiet(has_answered), seconds)
 
     async def until_quiet(self, has_answered: bool = False) -> None:
+        since = time.monotonic()
         while not self.has_ended:
             self._drawn.clear()
-            if await self._stirs(_MOMENT_SECONDS):
-                await self._drawing.spend(0)
-            elif await self.service.is_at_work():
-                await self._stirs(_PROBE_SECONDS)
-            elif not (
-                await self._stirs(_MOMENT_SECONDS if has_answered else self._calm())
-                or await self.service.is_at_work()
-                or await self._stirs(0)
-            ):
+            calm = _MOMENT_SECONDS if has_answered else self._calm()
+            # It is asked again and again, as one that waits for a slow disk seems idle at times.
+            stirred = await self._stirs(min(since + calm - time.monotonic(), _PROBE_SECONDS))
+            is_due = time.monotonic() >= since + calm
+            if stirred or await self.service.is_at_work() or await self._stirs(0):
+                since = time.monotonic()
+            elif is_due:
                 return
 
     async def until_shown(self, matches: Callable[[str], bool], only_new: bool) -> bool:
@@ -141,6 +141,8 @@ class Console:
         self.service.write(text.encode("utf-8", "surrogateescape"))
 
     def _calm(self) -> float:
+        if not self._answered and not self.screen.stamp:
+            return _STARTING_SECONDS
         if self._answered and self.screen.is_full_screen:
             return _SILENT_SECONDS / 2 if self.screen.cursor.hidden else _FULL_SCREEN_SECONDS
         return _PROMPT_SECONDS if self._answered and self.screen.cursor.x else _SILENT_SECONDS
