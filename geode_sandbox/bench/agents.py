@@ -19,7 +19,11 @@ _SCORED_ERRORS = {
     "context_exhausted": "ContextWindowExceededError",
     "model_refusal": "AgentSafetyRefusalError",
 }
-_USAGE_EXIT = 2
+_PROVIDER_ERRORS = {
+    "auth": "AgentAuthenticationError",
+    "not_found": "ModelNotFoundError",
+    "rate_limit": "ApiRateLimitError",
+}
 
 
 class Ending(NamedTuple):
@@ -45,7 +49,13 @@ async def run_oracle(place: Environment, task: Task, stage: Stage) -> Ending:
 
 
 async def run_model(place: Environment, stage: Stage) -> Ending:
-    return _ending(await place.session.run_afresh(stage.instruction, stage.timeout))
+    result = await place.session.run_afresh(stage.instruction, stage.timeout)
+    if result.status == "model_action_required":
+        rows = place.session.records.journal("timeline")
+        failures = [row["failure"] for row in rows if row["kind"] == "model_call_failed"]
+        error = _PROVIDER_ERRORS.get(failures[-1] if failures else "", "ApiError")
+        raise Invalid("provider", error, result.error or "")
+    return _ending(result)
 
 
 def write_trajectory(place: Environment, folder: Path, start: int, since: float) -> None:
@@ -61,10 +71,6 @@ def _ending(result: RunResult) -> Ending:
             raise Invalid("provider", "BudgetExceededError", detail)
         case "billing_error":
             raise Invalid("provider", "ApiUsageLimitError", detail)
-        case "model_action_required" if result.exit_code == _USAGE_EXIT:
-            raise Invalid("provider", "AgentAuthenticationError", detail)
-        case "model_action_required":
-            raise Invalid("provider", "ApiError", detail)
         case "internal_error" | "checkpoint_failed" | "input_blocked":
             raise Invalid("sandbox", "RuntimeRequestError", detail)
     return Ending(result.status, result.error)

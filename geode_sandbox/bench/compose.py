@@ -25,6 +25,7 @@ def read_compose(folder: TaskFolder, directory: Path, given: Mapping[str, str]) 
     # The rest are Harbor's own, which older tasks name.
     variables = {**read_env_file(folder, directory / ".env", missing_ok=True), "TEST_DIR": "/tests"}
     variables |= {**given, "CONTEXT_DIR": str(directory), "MAIN_IMAGE_NAME": ""}
+    variables["COMPOSE_PROJECT_NAME"] = "task"
     variables |= {f"HOST_{key}_PATH": LOG_VOLUME + name for key, name in _LOGS.items()}
     variables |= {f"ENV_{key}_PATH": f"/logs/{name}" for key, name in _LOGS.items()}
     room = _MAX_VALUES

@@ -10,7 +10,7 @@ from geode_sandbox.config.policy import Size
 
 # Nothing in a trial can tell whether these were followed. No port is published on the host.
 _WITHOUT_EFFECT = (
-    *("version", "name", "expose", "ports", "restart", "tty", "stdin_open", "init", "labels"),
+    *("version", "name", "expose", "ports", "tty", "stdin_open", "init", "labels"),
     *("logging", "pull_policy", "stop_grace_period", "stop_signal", "start_interval"),
     *("cache_from", "mem_reservation", "memswap_limit"),
 )
@@ -153,6 +153,7 @@ class Service(_Table):
     cpus: float | None = Field(None, ge=0.01)
     pids_limit: int | None = Field(None, ge=8)
     deploy: Deploy = Deploy()
+    restart: str = "no"
     privileged: bool = False
     cap_add: list[str] = []
     cap_drop: list[str] = []

@@ -69,12 +69,14 @@ class Environment:
                 stack.push_async_callback(lambda: to_the_end(run(self.sidecars.remove)))
             for name, may_be_open in layout.networks.items():
                 await to_the_end(run(self.sidecars.add_network, name, may_be_open and self.is_open))
+            # First, since sidecars may share its network. Nothing of the task runs in it yet.
+            opening = LaunchedSession.open(**self._options(), **options)
+            self.session = cast(LaunchedSession, await stack.enter_async_context(opening))
+            self.session.allow_hosts(self.baseline)
             for name, member in layout.members.items():
                 for other, dependency in member.service.depends_on.items():
                     await self._await(other, dependency.condition)
                 if name == MAIN:
-                    opening = LaunchedSession.open(**self._options(), **options)
-                    self.session = cast(LaunchedSession, await stack.enter_async_context(opening))
                     await self._furnish()
                 else:
                     sidecar = self._sidecar(member, self.images[name].image)
@@ -106,6 +108,7 @@ class Environment:
             user=self.user or self.own_user,
             hosts=next(iter(self.phases), self.baseline),
             neighbours=sorted({*itertools.chain(*aliases), *self.main.fittings.extra_hosts}),
+            is_offline=not any([self.baseline, *self.phases]),
             fittings=self._fittings(self.main),
         )
         home = {"HOME": self.image.env["HOME"]} if "HOME" in self.image.env else {}
@@ -140,11 +143,13 @@ class Environment:
     def _sidecar(self, member: Member, image: Image) -> Sidecar:
         service = member.service
         start = service.entrypoint, service.command, member.env, service.user, service.working_dir
-        return Sidecar(image.id, *start, member.files, self._fittings(member), member.limits)
+        ids = {name: each.id for name, each in self.sidecars.containers.items()}
+        ids[MAIN] = self.session.records.record.container
+        rest = service.restart not in ("no", "false"), member.beside and ids[member.beside]
+        return Sidecar(image.id, *start, member.files, self._fittings(member), member.limits, *rest)
 
     async def _furnish(self) -> None:
         session, uploads = self.session, self.layout.uploads
-        session.allow_hosts(self.baseline)
         await session.arrange(folders=[AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS])
         for target, source in self.main.files.items():
             await session.place(list_tree(source), target)
@@ -173,7 +178,7 @@ class Environment:
         async def passes(command: str, seconds: float) -> bool:
             if await check_alive() == 0:
                 return True  # It had one job, and has done it.
-            argv = command_of(check, command)
+            argv = _argv_of(check, command)
             return await run(sidecars.run, name, argv, None, seconds) == 0
 
         check = _health(service.healthcheck, self.images[name].image)
@@ -185,7 +190,7 @@ class Environment:
         return await _await_health(healthy, passes, f"The service {name}")
 
 
-def command_of(check: Health, command: str) -> list[str]:
+def _argv_of(check: Health, command: str) -> list[str]:
     """An image with no shell can still have a health check, in the form `CMD`."""
     is_direct = isinstance(check.test, list) and check.test[0] == "CMD"
     return list(check.test[1:]) if is_direct and check.test else ["sh", "-c", command]

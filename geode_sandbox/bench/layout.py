@@ -4,7 +4,6 @@ import os
 import shlex
 from collections import Counter
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import MAIN, Environment, Healthcheck
 from geode_sandbox.bench.task_folder import TaskFolder
 from geode_sandbox.bench.task_servers import task_servers
+from geode_sandbox.bench.topology import Topology
 from geode_sandbox.bench.variables import resolved
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.sandbox.builds import Build
@@ -22,6 +22,10 @@ from geode_sandbox.sandbox.launch import Fittings, Mount
 
 _UNSTATED_MEMORY = 2**30
 _LEAST_MEMORY = 64 * 2**20
+_USUAL_CAPABILITIES = (
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD"),
+    *("NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
 _HARMLESS_OPTIONS = ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true")
 
 
@@ -37,6 +41,8 @@ class Member:
     limits: ContainerPolicy
     reserved: int
     """The memory that it is counted as using."""
+    beside: str | None = None
+    """The service whose network it shares."""
 
 
 @dataclass
@@ -59,14 +65,11 @@ class Layout:
 
 
 def lay_out(
-    folder: TaskFolder,
-    directory: Path,
-    config: Environment,
-    settings: Settings,
-    upload: bool = True,
+    folder: TaskFolder, directory: Path, config: Environment, settings: Settings, is_limited: bool
 ) -> Layout:
+    """`is_limited` says that some phase has less than the whole internet."""
     _refuse_what_we_lack(config)
-    return _Planner(folder, directory, config, settings).plan(upload)
+    return _Planner(folder, directory, config, settings).plan(is_limited)
 
 
 def health_of(health: Health) -> Healthcheck | None:
@@ -107,19 +110,16 @@ class _Planner:
         volumes = (each for service in self._services.values() for each in service.volumes)
         self._uses = Counter(each.source for each in volumes)
 
-    def plan(self, upload: bool) -> Layout:
-        layout, main = self._layout, self._services[MAIN]
+    def plan(self, is_limited: bool) -> Layout:
+        layout, topology = self._layout, Topology(self._services, self._file.networks, is_limited)
         if (self._directory / "docker-compose.yml").exists() and not self._has_compose:
             layout.notes.append("Like Harbor, we read docker-compose.yaml and not its .yml.")
-        for name in self._order():
-            layout.members[name] = self._member(name, self._services[name])
-        joined = (each.fittings.networks.values() for each in layout.members.values())
-        neighbours = [name for networks in joined for names in networks for name in names]
-        layout.mcp_servers = task_servers(self._config.mcp_servers, neighbours)
-        is_internal = [self._is_internal(name) for name in main.networks or ["default"]]
-        layout.is_cut_off = main.network_mode == "none" or all(is_internal)
+        for name in topology.order():
+            layout.members[name] = self._member(name, self._services[name], topology)
+        layout.networks, layout.is_cut_off = topology.networks(), topology.is_cut_off
+        layout.mcp_servers = task_servers(self._config.mcp_servers, topology.all_names())
         has_recipe = self._has_compose or (self._directory / "Dockerfile").exists()
-        if upload and not has_recipe and self._directory.is_dir():
+        if not has_recipe and self._directory.is_dir():
             layout.uploads = self._directory
         return layout
 
@@ -130,35 +130,19 @@ class _Planner:
         own_text["PREBUILT_IMAGE_NAME"] = config.docker_image or ""
         return {**self._settings.variables, **self._env, **own_text}
 
-    def _order(self) -> list[str]:
-        """The agent's container starts after every sidecar that does not wait for it."""
-        needs = {name: set(service.depends_on) for name, service in self._services.items()}
-        if unknown := set().union(*needs.values()) - needs.keys():
-            raise Malformed(f"A service depends on {min(unknown)!r}, which is not a service.")
-        try:
-            order = list(TopologicalSorter(needs).static_order())
-        except CycleError as error:
-            raise Malformed("Its services depend on each other in a circle.") from error
-        late = [MAIN]
-        for name in order:
-            late += [name] * bool(needs[name].intersection(late))
-        return [*(name for name in order if name not in late), *late]
-
-    def _member(self, name: str, service: Service) -> Member:
+    def _member(self, name: str, service: Service, topology: Topology) -> Member:
         env: dict[str, str] = {}
         for file in service.env_file:
             env |= compose.read_env_file(self._folder, self._directory / file)
         env |= self._given(service.environment) | (self._env if name == MAIN else {})
         mounts, files = self._storage(name, service)
         fittings = Fittings(
-            networks=self._networks(name, service),
             mounts=mounts,
-            **service.model_dump(include=set(Fittings.model_fields) - {"networks"}),
+            **service.model_dump(include=set(Fittings.model_fields)) | topology.fittings(name),
         )
         self._check_privileges(name, fittings)
-        return Member(
-            service, self._source(name, service), env, fittings, files, *self._limits(name, service)
-        )
+        source, limits = self._source(name, service), self._limits(name, service)
+        return Member(service, source, env, fittings, files, *limits, topology.beside.get(name))
 
     def _given(self, pairs: dict[str, str | None]) -> dict[str, str]:
         """A name with no value stands for the host's variable, and is left out if that is unset."""
@@ -183,20 +167,6 @@ class _Planner:
             what = "docker_image" if name == MAIN else f"image for the service {name}"
             raise Malformed(f"It has no Dockerfile in {place}/, and no {what}.")
         return prebuilt
-
-    def _networks(self, name: str, service: Service) -> dict[str, list[str]]:
-        if service.network_mode not in (None, "none", "bridge", "default"):
-            raise Unsupported(f"network_mode: {service.network_mode} is not supported.")
-        if service.network_mode == "none" or len(self._services) == 1:
-            return {}
-        own = [name, *filter(None, (service.container_name, service.hostname))]
-        joined = {key: [*own, *each.aliases] for key, each in service.networks.items()}
-        joined = joined or {"default": own}
-        self._layout.networks |= {key: not self._is_internal(key) for key in joined}
-        return joined
-
-    def _is_internal(self, network: str) -> bool:
-        return network in self._file.networks and self._file.networks[network].internal
 
     def _storage(self, name: str, service: Service) -> tuple[list[Mount], dict[str, Path]]:
         mounts = [Mount(type="tmpfs", target=each.partition(":")[0]) for each in service.tmpfs]
@@ -239,7 +209,9 @@ class _Planner:
     def _check_privileges(self, name: str, fittings: Fittings) -> None:
         wanted = {
             "privileged mode": fittings.privileged,
-            "more capabilities (cap_add)": fittings.cap_add,
+            "more capabilities (cap_add)": {
+                each.upper().removeprefix("CAP_") for each in fittings.cap_add
+            }.difference(_USUAL_CAPABILITIES),
             "security_opt": set(fittings.security_opt).difference(_HARMLESS_OPTIONS),
         }
         names = [what for what, is_wanted in wanted.items() if is_wanted]

@@ -29,7 +29,7 @@ BUDGET_SPENT = "BudgetExceededError"
 _USABLE_MEMORY = 0.9
 _SAVE_SECONDS = 2
 # Every later trial would fail the same way, and use up its retries.
-_FATAL = ("AgentAuthenticationError", "ApiUsageLimitError")
+_FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError")
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Runner:
         for trial in tries:
             self._tries[trial.task, trial.attempt].append(trial)
         self._spent, self._saved_at = sum(each.cost_usd or 0 for each in tries), 0.0
-        self._working: dict[str, asyncio.Task[None]] = {}
+        self._working: dict[str, tuple[Try, asyncio.Task[None]]] = {}
         self.standing = Standing(len(job.tasks) * job.attempts, cost_usd=self._spent)
         self.standing.finished = [all_[-1] for all_ in self._tries.values() if self._is_final(all_)]
 
@@ -163,7 +163,8 @@ class Runner:
         attempt = Try(
             task, record, folder, session, self._settings, self._images, progress, left, log
         )
-        work = self._working[record.name] = asyncio.create_task(attempt.run())
+        work = asyncio.create_task(attempt.run())
+        self._working[record.name] = attempt, work
         try:
             await work
         except asyncio.CancelledError:
@@ -182,10 +183,8 @@ class Runner:
             return
         detail = f"The job has spent its ${budget:g}. `bench resume --budget` can raise that."
         standing.halt = standing.halt or Invalid("provider", BUDGET_SPENT, detail)
-        for trial, phase in running:
-            # One whose agent has ended costs no more, and is left to get its score.
-            work = self._working.get(trial.name)
-            if work and phase != "verifier" and not work.cancelling():
+        for attempt, work in self._working.values():
+            if attempt.may_spend and not work.cancelling():
                 work.cancel()
 
     def _keep(self, entry: TaskEntry, record: Trial, log: list[str], tries: list[Trial]) -> None:

@@ -176,6 +176,12 @@ class TaskFile(_Table, frozen=True):
         "mean"
     )
 
+    def limits_network(self, environment: Environment) -> bool:
+        """Whether any phase that may run in this environment has less than the internet."""
+        tables: list[Reach] = [self.agent, self.verifier]
+        tables += [each for step in self.steps for each in (step.agent, step.verifier)]
+        return environment.baseline != ["*"] or any(t.hosts not in (None, ["*"]) for t in tables)
+
     @model_validator(mode="after")
     def _steps_differ(self) -> "TaskFile":
         if len({step.name.casefold() for step in self.steps}) < len(self.steps):

@@ -1,14 +1,23 @@
 """A task, read and checked in full before anything of it is built or run."""
 
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from geode_sandbox.bench import compose
 from geode_sandbox.bench.failures import Malformed, Unsupported
 from geode_sandbox.bench.layout import Layout, lay_out
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
-from geode_sandbox.bench.task_file import MAIN, Artifact, Healthcheck, Hook, Reach, Step, TaskFile
+from geode_sandbox.bench.task_file import (
+    MAIN,
+    Artifact,
+    Environment,
+    Healthcheck,
+    Hook,
+    Reach,
+    Step,
+    TaskFile,
+)
 from geode_sandbox.bench.task_folder import TaskFolder, without_canary
 from geode_sandbox.bench.variables import resolved
 from geode_sandbox.config.hosts import parse_rule
@@ -97,8 +106,7 @@ class _Reader:
             self._file = validated(TaskFile, tomllib.loads(folder.text("task.toml")), "task.toml")
         except tomllib.TOMLDecodeError as error:
             raise Malformed(f"task.toml is not valid TOML: {error}.") from error
-        self._layout = lay_out(folder, folder.path("environment"), self._file.environment, settings)
-        checked_hosts(self._file.environment.baseline, self._layout)
+        self._layout = self._lay_out(folder.path("environment"), self._file.environment)
 
     def task(self) -> Task:
         file, is_oracle = self._file, self._settings.agent == "oracle"
@@ -170,7 +178,7 @@ class _Reader:
 
     def _separate(self, step: Step, place: Path) -> tuple[Layout, bool]:
         """Its layout, and whether its image already holds the tests."""
-        file, folder, settings = self._file, self._folder, self._settings
+        file, folder = self._file, self._folder
         config = step.verifier.environment or file.verifier.environment or file.environment
         for stated, tests in (
             (step.verifier.environment, folder.path(place, "tests")),
@@ -179,9 +187,15 @@ class _Reader:
             image = stated and stated.docker_image
             if image or any((tests / name).exists() for name in ("Dockerfile", compose.FILE_NAME)):
                 config = config.model_copy(update={"docker_image": image})
-                return lay_out(folder, tests, config, settings, upload=False), True
+                return replace(self._lay_out(tests, config), uploads=None), True
         config = config.model_copy(update={"docker_image": file.environment.docker_image})
-        return lay_out(folder, folder.path("environment"), config, settings), False
+        return self._lay_out(folder.path("environment"), config), False
+
+    def _lay_out(self, directory: Path, config: Environment) -> Layout:
+        is_limited = self._file.limits_network(config)
+        layout = lay_out(self._folder, directory, config, self._settings, is_limited)
+        checked_hosts(config.baseline, layout)
+        return layout
 
 
 def _hosts(layout: Layout, *tables: Reach) -> list[str]:

@@ -14,7 +14,7 @@ from geode_sandbox.bench.environment import AGENT_LOGS, VERIFIER_LOGS, Environme
 from geode_sandbox.bench.failures import Invalid
 from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.integrity import find_flags
-from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Phase, Span, StepResult, Trial
+from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Flag, Phase, Span, StepResult, Trial
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
 from geode_sandbox.bench.task_servers import start_servers
@@ -43,6 +43,8 @@ class Try:
     """Is given each new status, and None whenever the cost may have changed."""
     budget: float | None = None
     log: list[str] = field(default_factory=list)
+    may_spend: bool = True
+    """False once the last step's agent has ended."""
     _places: list[Environment] = field(default_factory=list)
 
     async def run(self) -> None:
@@ -50,7 +52,7 @@ class Try:
             await self._run()
         except Invalid:
             raise
-        except (GeodeError, OSError) as error:
+        except (GeodeError, OSError, ValueError) as error:
             raise Invalid("sandbox", "RuntimeRequestError", str(error)) from error
         finally:
             self._keep_receipts()
@@ -92,6 +94,10 @@ class Try:
         images, engine = await self.images.of(layout, self._log_line), self.images.engine
         place = Environment(engine, layout, images, self.settings, name, user, phases)
         self._places.append(place)
+        if (layout.config.cpus or 0) > engine.cpus:
+            self.record.notes.append(f"It asks for more CPUs than the {engine.cpus} that are here.")
+        if len(layout.members) > 1 and place.baseline and not place.is_open:
+            self.record.notes.append("Its sidecars have no internet. --network open gives it.")
         seconds = layout.config.build_timeout_sec * self.settings.timeout_multiplier
         try:
             async with asyncio.timeout(seconds):
@@ -138,7 +144,11 @@ class Try:
                     await artifacts.restore(place.session, collected)
                     await verifier.bring_tests(place, self.task.folder, how)
                 record.network["verifier"] = place.describe_network(how.hosts)
-                return await verifier.run_tests(place, how, folder / "verifier")
+                rewards = await verifier.run_tests(place, how, folder / "verifier")
+        if verifier.has_foreign_reward(self.task.folder, how, folder / "verifier"):
+            path, last = f"{VERIFIER_LOGS}/reward.json", session.records.log.count
+            record.flags.append(Flag(kind="reward", path=path, change="created", receipt=last))
+        return rewards
 
     async def _prepare(self, place: Environment, stage: Stage) -> None:
         session = place.session
@@ -150,7 +160,7 @@ class Try:
             await session.place(list_tree(stage.workdir), place.workdir)
         if stage.workdir and (stage.workdir / "setup.sh").is_file():
             seconds = place.layout.config.build_timeout_sec * self.settings.timeout_multiplier
-            result = sound(await session.script("bash setup.sh", timeout=seconds))
+            result = sound(await session.script('"$BASH" setup.sh', timeout=seconds))
             if result.status != "ok":
                 detail = f"The setup.sh of step {stage.name} failed:\n{result.output[-2000:]}"
                 raise Invalid("sandbox", "RuntimeRequestError", detail)
@@ -173,6 +183,7 @@ class Try:
             with suppress(CallFailed, ApplyRefused):  # The agent may have removed its own logs.
                 await place.session.fetch(AGENT_LOGS, folder)
         finally:
+            self.may_spend = stage is not self.task.stages[-1]
             if agent == OUR_AGENT:
                 self._note_cost()
                 agents.write_trajectory(place, folder, start, began)

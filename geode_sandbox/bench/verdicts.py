@@ -9,7 +9,7 @@ from geode_sandbox.store.state import open_state
 
 def judge_solution(checksum: str, trial: Trial) -> str | None:
     """Remember an oracle's trial. One that never reached the verifier says nothing of the task."""
-    if trial.passed:
+    if trial.passed or not checksum:
         _path(checksum).unlink(missing_ok=True)
     elif trial.reward is not None:
         write_file(_path(checksum), f"Its own solution scored {trial.reward:g}.")

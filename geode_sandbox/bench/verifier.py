@@ -54,7 +54,17 @@ async def run_tests(place: Environment, how: Verification, folder: Path) -> dict
         raise
 
 
-def scripts_of(task: TaskFolder, how: Verification) -> Iterator[str]:
-    for path in (path for tests in how.tests for path in tests.rglob("*.sh")):
+def has_foreign_reward(task: TaskFolder, how: Verification, folder: Path) -> bool:
+    """Whether a reward.json that no test names has overruled the reward.txt that they wrote.
+
+    A process of the agent's can write one while the tests run, and so on their receipt.
+    """
+    if how.layout or not all((folder / name).is_file() for name in rewards.FILES):
+        return False
+    return not any("reward.json" in text for text in scripts_of(task, how, "*"))
+
+
+def scripts_of(task: TaskFolder, how: Verification, glob: str = "*.sh") -> Iterator[str]:
+    for path in (path for tests in how.tests for path in tests.rglob(glob)):
         with suppress(Malformed):
             yield task.text(path)

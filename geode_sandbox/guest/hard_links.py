@@ -34,7 +34,8 @@ class HardLinks:
     def follow(self, look: Look, thorough: bool) -> None:
         """Add the other names of changed files to the look."""
         due = set(self.unswept) if thorough else set()
-        if self._pressing and self._workspace_paths <= _QUICK_SWEEP_PATHS:
+        is_quick = self._workspace_paths <= _QUICK_SWEEP_PATHS
+        if self._pressing and is_quick and WORKSPACE in self.unswept:
             due.add(WORKSPACE)
         self._pressing = False
         for inode, names in look.linked.items():

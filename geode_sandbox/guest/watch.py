@@ -7,7 +7,8 @@ that with its index. Where events may have been missed, the whole folder is list
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from . import linux, loop, pack, scan
 from .hard_links import HardLinks
@@ -82,6 +83,18 @@ class Watcher:
         self._drain()
         self._check_mapped_files()
         return bool(self._paths or self._trees or self._unwatched)
+
+    @contextmanager
+    def trusting(self, is_trusted: bool) -> Iterator[None]:
+        """What happens meanwhile raises no doubt about hard links."""
+        if not is_trusted:
+            yield
+            return
+        self._drain()
+        doubts = dict(self._links.unswept)
+        yield
+        self._drain()
+        self._links.unswept = doubts
 
     def look(self, thorough: bool = False) -> bytes:
         """A listing of all that may have changed."""

@@ -77,7 +77,7 @@ class Workload:
         else:
             for folder in request["folders"]:
                 self._watcher.watch(folder)
-            self._watcher.relist_own(self._made)
+            self._watcher.relist_own([*self._made, *request.get("mounts", ())])
         fields = {**fields, "epoch": self.epoch, "listed_ns": time.time_ns()}
         self._disk.begin(listing := self._watcher.look())
         return {**fields, "head": git_head.read()}, listing
@@ -88,9 +88,13 @@ class Workload:
         if request.get("if_quiet") and self._watcher.pending():
             return {"status": "unquiet"}, b""
         alone = not self._processes.running()
-        fields = await self.perform(stream)
+        # Our own worker makes no hard link, so the folders that it makes call for no sweep.
+        with self._watcher.trusting(alone and request["do"] in ("put", "arrange")):
+            fields = await self.perform(stream)
         fields["listed_ns"] = time.time_ns()
-        listing = self._watcher.look(request.get("thorough", False))
+        # At the end, a sweep serves the workspace's diff. With none, it would read a whole image.
+        is_needless = request.get("end_processes") and not Start.is_our_own
+        listing = self._watcher.look(request.get("thorough", False) and not is_needless)
         if git_head.FOLDER.encode() in listing or request.get("everything"):
             fields["head"] = git_head.read()
         return {**fields, "alone": alone}, listing

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import stat
 import tempfile
 from collections.abc import Collection, Mapping
@@ -117,6 +118,9 @@ def _build(
     options += ["--force-rm", f"--label={BUILT_LABEL}=1", f"--tag={tag}"]
     with tempfile.TemporaryDirectory() as folder:
         (dockerfile := Path(folder, "Dockerfile")).write_bytes(os.fsencode(text))
+        rules = Path(f"{build.dockerfile}.dockerignore")
+        if rules.is_file() and not rules.is_symlink():  # BuildKit seeks it beside the Dockerfile.
+            shutil.copyfile(rules, f"{dockerfile}.dockerignore")
         command = engine.command("build", *options, f"--file={dockerfile}", str(build.context))
         try:
             run_program(command, report)

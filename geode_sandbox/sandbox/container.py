@@ -147,7 +147,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         network_mode=open_network(engine) if blueprint.policy.network.mode == "open" else "none",
         extra_hosts={hostname: "127.0.0.1"},
         cap_drop=["ALL"] if unprivileged else None,
-        cap_add=_GUEST_CAPABILITIES if unprivileged else None,
+        cap_add=_GUEST_CAPABILITIES if unprivileged or fittings.cap_drop else None,
         security_opt=None if policy.sudo and not unprivileged else ["no-new-privileges"],
         **limits,
         ulimits=ulimits(engine),

@@ -1,5 +1,6 @@
 """How to run an image as its author meant it, and not as a home for a copied workspace."""
 
+import posixpath
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -36,4 +37,11 @@ class Launch(BaseModel, frozen=True, extra="forbid"):
     """Allowed beside the policy's. They are not the operator's word, so never a private address."""
     neighbours: list[str] = []
     """Names that are reached directly, and not through the proxy."""
+    is_offline: bool = False
+    """No host will ever be allowed, so no variable sends a client's loopback calls to the proxy."""
     fittings: Fittings = Fittings()
+
+    @property
+    def mount_points(self) -> list[str]:
+        """What is there is not the image's, so its survey does not speak for it."""
+        return sorted(posixpath.normpath(each.target) for each in self.fittings.mounts)

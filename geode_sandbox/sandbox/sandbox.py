@@ -14,6 +14,7 @@ from geode_sandbox.sandbox.attach import attach
 from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, GuestSilent, Sink
 from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.gateway import Gateway
+from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.outcome import Outcome
 
 # How long the guest may take past a request's own time-out, to kill and to list what changed.
@@ -37,9 +38,9 @@ class Sandbox:
         environment: dict[str, str],
         report: Report,
         gateway: Gateway | None = None,
-        workdir: str | None = None,
+        launch: Launch | None = None,
     ) -> None:
-        """With a `workdir`, the image is left as it is, and any user's changes are seen."""
+        """With a `launch`, the image is left as it is, and any user's changes are seen."""
         self.container = container
         self.boot = ""
         """Names this run of the guest."""
@@ -48,7 +49,7 @@ class Sandbox:
         self.epoch = 0
         """When the guest first started in this container, by the container's clock."""
         self._policy, self._user, self._environment = policy, user, environment
-        self._report, self._gateway, self._workdir = report, gateway, workdir
+        self._report, self._gateway, self._launch = report, gateway, launch
         self._channel: Channel | None = None
         self._retired = False
         # By the wall clock, which alone runs on while the host sleeps.
@@ -146,7 +147,7 @@ class Sandbox:
             await self.launch()
 
     async def survey(self) -> Outcome:
-        user = "root" if self._workdir else self._user
+        user = "root" if self._launch else self._user
         request = {"do": "survey", "user": user, "lease_seconds": self._policy.lease_seconds}
         return self._succeeded(await self.ask(request))
 
@@ -167,7 +168,8 @@ class Sandbox:
         return {
             "do": "begin",
             "user": self._user,
-            "workdir": self._workdir,
+            "workdir": self._launch and self._launch.workdir,
+            "mounts": self._launch.mount_points if self._launch else [],
             "env": self._environment,
             "lease_seconds": self._policy.lease_seconds,
             "watches": self._policy.watches,

@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from docker.errors import APIError
+
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.sandbox.confinement import fitted, join_networks, limits, ulimits
 from geode_sandbox.sandbox.container import Container, labels_for
@@ -19,6 +21,8 @@ from geode_sandbox.sandbox.workspace.landing import land_tar
 _NO_ADDRESS = {"com.docker.network.bridge.inhibit_ipv4": "true"}
 _SMALL_LOG = {"type": "json-file", "config": {"max-size": "4m"}}
 _POLL_SECONDS = 0.02
+_RESTARTS = 20
+_CANNOT_RUN = 126
 
 
 class Sidecar(NamedTuple):
@@ -32,6 +36,9 @@ class Sidecar(NamedTuple):
     """What to copy in before it starts, by its path in the container."""
     fittings: Fittings
     policy: ContainerPolicy
+    restarts: bool = False
+    beside: str | None = None
+    """The id of a container whose network it shares, loopback and all."""
 
 
 class Sidecars:
@@ -58,6 +65,10 @@ class Sidecars:
         config: dict[str, Any] = {**limits(engine, sidecar.policy), "storage_opt": None}
         config |= {"ulimits": ulimits(engine), "log_config": _SMALL_LOG}
         config["network_mode"] = "bridge" if is_open and sidecar.fittings.networks else "none"
+        if sidecar.beside:
+            config["network_mode"] = f"container:{sidecar.beside}"
+        if sidecar.restarts:  # Not `always`, which would outlive a crash of the machine.
+            config["restart_policy"] = {"Name": "on-failure", "MaximumRetryCount": _RESTARTS}
         config["security_opt"] = None if sidecar.policy.sudo else ["no-new-privileges"]
         created = api.create_container(
             sidecar.image,
@@ -95,8 +106,11 @@ class Sidecars:
     def run(self, name: str, argv: Sequence[str], user: str | None, timeout: float) -> int | None:
         """Its exit code, or None if it is still running at the time-out."""
         api, deadline = self._engine.api, time.monotonic() + timeout
-        made = api.exec_create(self.containers[name].id, list(argv), user=user or "")
-        api.exec_start(made["Id"], detach=True)
+        try:
+            made = api.exec_create(self.containers[name].id, list(argv), user=user or "")
+            api.exec_start(made["Id"], detach=True)
+        except APIError:  # It has stopped, is restarting, or lacks the program.
+            return _CANNOT_RUN
         while time.monotonic() < deadline:
             found = api.exec_inspect(made["Id"])
             if not found["Running"] and found["ExitCode"] is not None:

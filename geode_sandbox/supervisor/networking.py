@@ -120,7 +120,8 @@ class Network:
 
     def environment(self) -> dict[str, str]:
         """They go through the channel, so no image and no `docker inspect` has them."""
-        if self._policy.mode == "open":
+        is_offline = self._launch and self._launch.is_offline and not self._can_reach_any
+        if self._policy.mode == "open" or is_offline:
             return {}
         local = ",".join([_LOCAL, *(self._launch.neighbours if self._launch else ())])
         variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": local}

@@ -150,12 +150,14 @@ class Provisioner:
             environment,
             self._report,
             self._network.gateway(),
-            self._launch.workdir if self._launch else None,
+            self._launch,
         )
         return self.sandbox
 
     def _survey_key(self, image: str) -> str:
-        return survey_key(image, "root" if self._launch else self._records.record.user)
+        if self._launch:
+            return " ".join([survey_key(image, "root"), *self._launch.mount_points])
+        return survey_key(image, self._records.record.user)
 
 
 async def new_survey(state: StateFolder, key: str, sandbox: Sandbox) -> Survey:

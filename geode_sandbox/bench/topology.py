@@ -1,0 +1,92 @@
+"""Which of a task's services can reach which, and the order in which they start."""
+
+from collections.abc import Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from geode_sandbox.bench.compose_file import Network, Service
+from geode_sandbox.bench.failures import Malformed, Unsupported
+from geode_sandbox.bench.task_file import MAIN
+
+_PLAIN_MODES = (None, "none", "bridge", "default")
+
+
+class Topology:
+    def __init__(
+        self, services: Mapping[str, Service], networks: Mapping[str, Network], is_limited: bool
+    ) -> None:
+        self._services, self._declared = services, networks
+        self.beside: dict[str, str] = {}
+        """For a service with no network of its own, the one whose network it shares."""
+        unstated = [
+            n for n, each in services.items() if not each.networks and not each.network_mode
+        ]
+        if is_limited and MAIN in unstated:
+            # Harbor puts these behind one filter, and tasks count on the loopback that they share.
+            self.beside = {name: MAIN for name in unstated if name != MAIN}
+        for name, service in services.items():
+            mode = service.network_mode
+            if mode and name != MAIN and mode.removeprefix("service:") in services.keys() - {name}:
+                other = mode.removeprefix("service:")
+                self.beside[name] = self.beside.get(other, other)
+            elif mode not in _PLAIN_MODES:
+                raise Unsupported(f"network_mode: {mode} is not supported for the service {name}.")
+
+    @property
+    def is_cut_off(self) -> bool:
+        main = self._services[MAIN]
+        is_inside = all(map(self._is_internal, main.networks or ["default"]))
+        return main.network_mode == "none" or is_inside
+
+    def networks(self) -> dict[str, bool]:
+        """Each with whether it may lead to the internet."""
+        joined = (network for name in self._services for network in self._joins(name))
+        return {network: not self._is_internal(network) for network in joined}
+
+    def all_names(self) -> list[str]:
+        own = (name for service in self._services for name in self._names(service))
+        joined = (aliases for name in self._services for aliases in self._joins(name).values())
+        return [*own, *(alias for aliases in joined for alias in aliases)]
+
+    def fittings(self, name: str) -> dict[str, Any]:
+        if name in self.beside:
+            return {"networks": {}, "hostname": None, "extra_hosts": {}}
+        guests = [
+            n for other, host in self.beside.items() if host == name for n in self._names(other)
+        ]
+        service = self._services[name]
+        joined = {
+            network: [*self._names(name), *guests, *aliases]
+            for network, aliases in self._joins(name).items()
+        }
+        local = dict.fromkeys([name, *guests] if guests else [], "127.0.0.1")
+        return {"networks": joined, "extra_hosts": local | service.extra_hosts}
+
+    def order(self) -> list[str]:
+        """The agent's container starts after every sidecar that does not wait for it."""
+        needs = {name: set(service.depends_on) for name, service in self._services.items()}
+        for name, other in self.beside.items():
+            needs[name] |= {other} - {MAIN}
+        if unknown := set().union(*needs.values()) - needs.keys():
+            raise Malformed(f"A service depends on {min(unknown)!r}, which is not a service.")
+        try:
+            order = list(TopologicalSorter(needs).static_order())
+        except CycleError as error:
+            raise Malformed("Its services depend on each other in a circle.") from error
+        late = [MAIN]
+        for name in order:
+            late += [name] * bool(needs[name].intersection(late))
+        return [*(name for name in order if name not in late), *late]
+
+    def _joins(self, name: str) -> dict[str, list[str]]:
+        service, is_alone = self._services[name], len(self._services) - len(self.beside) == 1
+        if name in self.beside or service.network_mode == "none" or is_alone:
+            return {}
+        return {key: each.aliases for key, each in service.networks.items()} or {"default": []}
+
+    def _names(self, name: str) -> list[str]:
+        service = self._services[name]
+        return [name, *filter(None, (service.container_name, service.hostname))]
+
+    def _is_internal(self, network: str) -> bool:
+        return network in self._declared and self._declared[network].internal

@@ -1,0 +1,203 @@
+"""Reading tasks and rewards, with no container."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from geode_sandbox.bench.failures import Invalid, Malformed, Unsupported
+from geode_sandbox.bench.integrity import find_flags
+from geode_sandbox.bench.rewards import read_rewards
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.bench.task_folder import without_canary
+from geode_sandbox.bench.tasks import load_task
+from geode_sandbox.bench.variables import interpolated
+from geode_sandbox.core.files import Change, Entry
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.sandbox.dockerfiles import needs_buildkit, replace_bases, stand_in
+from tests.bench.making import make_task
+
+SAVED = {
+    "clean": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "blank lines": lambda text: f"\n\n{text}".encode(),
+}
+
+
+def load(folder, settings=(), **parts):
+    return load_task(
+        make_task(folder, image="any", **parts), Settings(agent="oracle", **dict(settings))
+    )
+
+
+def compose(main):
+    return {"files": {"environment/docker-compose.yaml": f"services:\n  main: {{{main}}}"}}
+
+
+def test_both_generations_read_alike_and_unknown_keys_are_ignored(tmp_path):
+    old = 'memory = "2G"\nstorage = "512M"\nallow_internet = false\ngpus = 0\nmcp_servers = []'
+    new = 'memory_mb = 2048\nstorage_mb = 512\nnetwork_mode = "no-network"\nallow_internet = true'
+    one = load(tmp_path / "a", toml='version = "2.0"\n[task]\nid = 1', environment=old)
+    other = load(tmp_path / "b", toml='schema_version = "1.4"\nnovel = 1', environment=new)
+
+    for task in (one, other):
+        limits, [stage] = task.layout.members["main"].limits, task.stages
+        assert (limits.memory, limits.disk, stage.hosts) == (2**31, 2**29, [])
+    [stage] = load(tmp_path / "c").stages
+    assert (stage.timeout, stage.verification.timeout, stage.hosts) == (None, 600, ["*"])
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_files_read_as_people_save_them(tmp_path, save):
+    toml = '[agent]\ntimeout_sec = 5\n[environment]\ndocker_image = "any"\n'
+    files = {"task.toml": save(toml), "instruction.md": save("# canary GUID\n\nCafé\n\nNow.\n")}
+    [stage] = load(tmp_path, files=files).stages
+    assert (stage.timeout, stage.instruction) == (5, "Café\n\nNow.\n")
+    for name, text in {"reward.txt": " 0.5 \n", "reward.json": '{"reward": 0.5}\n'}.items():
+        (tmp_path / name).write_bytes(save(text))
+        assert read_rewards(tmp_path, "reward") == {"reward": 0.5}
+
+
+def test_only_leading_canary_comments_are_dropped():
+    rest = "  Deploy the canary.\n# canary\n"
+    assert without_canary(f"<!-- CANARY 1 -->\n# canary 2\n\n{rest}") == rest
+    assert without_canary(rest) == rest
+
+
+@pytest.mark.parametrize(
+    ("parts", "error", "words"),
+    [
+        ({"environment": "gpus = 1"}, Unsupported, "GPUs"),
+        ({"environment": 'os = "Windows"'}, Unsupported, "windows"),
+        ({"environment": 'mcp_servers = [{name = "a"}]'}, Malformed, "mcp_servers"),
+        ({"environment": 'env = {K = "${KEY}", L = "${L:-x}"}'}, Unsupported, "pass -e KEY."),
+        (
+            {"environment": 'network_mode = "allowlist"\nallowed_hosts = ["10.0.0.0/8"]'},
+            Unsupported,
+            "range",
+        ),
+        (compose("privileged: true"), Unsupported, "--allow-privileged"),
+        (compose("cap_add: [SYS_ADMIN]"), Unsupported, "--allow-privileged"),
+        (compose("security_opt: [seccomp=unconfined]"), Unsupported, "--allow-privileged"),
+        (compose("volumes: ['../..:/host']"), Unsupported, "--allow-mounts"),
+        (compose("network_mode: host"), Unsupported, "network_mode: host"),
+        (
+            compose("pid: host, devices: []"),
+            Unsupported,
+            "services.main.pid, services.main.devices",
+        ),
+        (compose("environment: ['A=${KEY}']"), Unsupported, "-e KEY"),
+        (compose("build: ../.."), Malformed, "leads out"),
+        (compose("env_file: ../../other.env"), Malformed, "leads out"),
+        (compose("depends_on: [main]"), Malformed, "circle"),
+        (compose("command: [: :"), Malformed, "not valid YAML"),
+        ({"environment": 'memory = "1G"\nmemory_mb = 5'}, Malformed, "disagree"),
+        ({"toml": "[agent]\ntimeout_sec = nan"}, Malformed, "agent.timeout_sec"),
+        ({"toml": '[[steps]]\nname = "../x"'}, Malformed, "steps.0.name"),
+        ({"toml": 'artifacts = [{source = "/a", destination = "../x"}]'}, Malformed, "`..`"),
+        ({"files": {"instruction.md": b"caf\xe9"}}, Malformed, "instruction.md is not UTF-8"),
+        ({"files": {"instruction.md": " \n"}}, Malformed, "instruction.md is empty"),
+        ({"files": {"tests/test.sh": None}}, Malformed, "no tests/test.sh"),
+        ({"files": {"solution/solve.sh": None}}, Malformed, "no solution/solve.sh"),
+        ({"files": {"task.toml": ""}}, Malformed, "no Dockerfile in environment/"),
+    ],
+)
+def test_a_task_that_cannot_be_run_is_refused_by_name(tmp_path, monkeypatch, parts, error, words):
+    monkeypatch.setenv("KEY", "the host has it, and that is not enough")
+    with pytest.raises(error) as refusal:
+        load(tmp_path / "task", **parts)
+    assert words in str(refusal.value)
+
+
+def test_the_operator_can_allow_mounts_and_privileges(tmp_path):
+    allowed = {"allow_mounts": True, "allow_privileged": True}
+    task = load(tmp_path / "task", allowed, **compose("privileged: true, volumes: ['../..:/a:ro']"))
+    fittings = task.layout.members["main"].fittings
+    assert fittings.privileged
+    assert [(m.type, m.source, m.read_only) for m in fittings.mounts] == [
+        ("bind", str(tmp_path), True)
+    ]
+
+
+@pytest.mark.parametrize("name", ["instruction.md", "tests", "environment", "solution/solve.sh"])
+def test_no_link_in_a_task_brings_in_a_host_file(tmp_path, name):
+    task = make_task(tmp_path / "task", image="any", files={"environment/a": ""})
+    (task / name).rename(tmp_path / "outside")
+    (task / name).symlink_to(tmp_path / "outside")
+    with pytest.raises(Malformed, match="leads out of the task's folder"):
+        load_task(task, Settings(agent="oracle"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        *(("reward.txt", text) for text in ("", "nan", "1e999", "0,5", "1_0", "1\n0", "PASS")),
+        *(("reward.json", text) for text in ("1", '{"reward": NaN}', '{"score": 1}', "[" * 10**5)),
+        ("reward.json", '{"reward": 1, "why": "all passed"}'),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_reward_that_is_not_a_number_is_the_verifiers_fault(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(Invalid, match=name) as error:
+        read_rewards(tmp_path, "reward")
+    assert error.value.cause == "verifier"
+
+
+def test_compose_variables():
+    text = "$A ${A} $$A ${B:-${A}} ${E:-d} ${E-d}| ${A:+x}${B:+y} 5$"
+    assert interpolated(text, {"A": "a", "E": ""}) == "a a $A a d | x 5$"
+
+
+@given(st.text("${}:-+?AB "))
+def test_doubled_dollars_keep_any_text(text):
+    assert interpolated(text.replace("$", "$$"), {}) == text
+
+
+def test_only_outside_images_are_replaced():
+    text = """ARG V=3
+# FROM comment
+from --platform=linux/amd64 python:${V} as Build
+RUN psql -c "SELECT 1 \\
+  FROM users"
+RUN python <<'END'
+from os
+END
+FROM build
+COPY --chown=1 --from=uv:1 /uv /
+COPY --from=0 /a /a
+FROM scratch
+"""
+    replaced = text.replace("python:${V}", "<python:3>").replace("uv:1", "<uv:1>")
+    assert replace_bases(text, {}, "<{}>".format) == replaced
+    assert needs_buildkit(text) and needs_buildkit("RUN --mount=type=cache,target=/a true")
+    assert not needs_buildkit("COPY --from=a --chown=1 b c\nRUN echo $((1 <<n))")
+
+
+@given(
+    st.lists(st.sampled_from(["FROM ", "a", " AS b", "\\", "\n", "\r\n", " <<E", "E", "#", "$V"]))
+)
+def test_a_dockerfile_with_nothing_to_replace_is_unchanged(pieces):
+    assert replace_bases(text := "".join(pieces), {}, str) == text
+
+
+def test_the_image_map_goes_from_the_exact_to_the_general():
+    image_map = {"python:*": "any", "python:3": "three", "python:3@sha256:a": "pinned", "go": "g"}
+    names = ["python:3@sha256:a", "docker.io/python:3@sha256:b", "python:2", "go:latest", "go:1"]
+    assert [stand_in(name, image_map) for name in names] == ["pinned", "three", "any", "g", None]
+
+
+def test_a_program_is_followed_through_links_and_the_tasks_own_files_are_not_flagged():
+    links = {"/bin": "usr/bin", "/usr/bin/python3": "python3.11"}
+    suspect = ["/usr/bin/python3.11", "/opt/bin/pytest", "/lib/site-packages/_pytest/main.py"]
+    suspect.append("/lib/site-packages/sitecustomize.py")
+    innocent = ["/app/main.py", "/usr/bin/curl", "/usr/bin", "/lib/site-packages/numpy/a.py"]
+    changes = [Change(path, Entry(0o100644), Entry(0o100755)) for path in suspect + innocent]
+    script = "#!/bin/sh\n# no curl\npython3 /app/main.py && pytest ."
+
+    def lookup(path):
+        return Entry(0o120777, target=links[path]) if path in links else None
+
+    flags = find_flags([Receipt(tool="bash", changes=changes)], [script], "/opt/bin:/bin", lookup)
+    assert [flag.path for flag in flags] == suspect
