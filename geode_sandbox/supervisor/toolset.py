@@ -54,7 +54,7 @@ class Toolset:
             tools += [tool for tool in fleet.tools if tool.name not in own] if fleet else []
             plan = Plan(tools).bound_to(workshop.policy).usable_in(workshop)
             lacking = {**plan.lacking, **(fleet.lacking if fleet else {}), **self._roster.lacking}
-            self._plan = Plan(plan.tools.values(), lacking)
+            self._plan = Plan(plan.tools.values(), lacking, plan.personal)
         return self._plan
 
     async def _look_for_servers(self) -> None:
