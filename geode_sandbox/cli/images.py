@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from geode_sandbox.sandbox.engine import Engine
 
 T = TypeVar("T")
+Desktop = Annotated[bool, typer.Option("--desktop", help="The desktop image too.")]
 
 app = typer.Typer()
 
@@ -26,12 +27,12 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
     if context.invoked_subcommand:
         return
     from geode_sandbox.sandbox.images import inspect_image
-    from geode_sandbox.sandbox.recipe import BASE, TOOLBOX
+    from geode_sandbox.sandbox.recipe import BASE, DESKTOP, TOOLBOX
 
     def look(engine: "Engine", _: Report) -> list[dict[str, object]]:
         return [
             {"name": r.name, "tag": r.tag, "built": bool(inspect_image(engine, r.tag, r.name))}
-            for r in (BASE, TOOLBOX)
+            for r in (BASE, TOOLBOX, DESKTOP)
         ]
 
     rows = _with_engine(look)
@@ -43,20 +44,24 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
 
 
 @app.command()
-def build(json: o.Json = False) -> None:
+def build(desktop: Desktop = False, json: o.Json = False) -> None:
     """Build them now, and not at first use."""
     from geode_sandbox.sandbox.toolbox import fill_toolbox
 
     def work(engine: "Engine", report: Report) -> list[str]:
         fill_toolbox(engine, report)
-        return _built(engine, report)
+        return _built(engine, report, desktop)
 
     tags = _with_engine(work)
     print_json({"images": tags}) if json else say(f"Ready: {' and '.join(tags)}.")
 
 
 @app.command()
-def save(file: Annotated[Path, typer.Argument(metavar="FILE")], json: o.Json = False) -> None:
+def save(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    desktop: Desktop = False,
+    json: o.Json = False,
+) -> None:
     """Write them to one file, for `docker load` on a machine with no registry or mirror."""
     if os.path.lexists(file) and not file.is_file():
         raise UsageError(f"{file} is not a regular file. Name the file to write.")
@@ -64,7 +69,7 @@ def save(file: Annotated[Path, typer.Argument(metavar="FILE")], json: o.Json = F
         raise UsageError(f"{file.parent} is missing or cannot be written. Name another file.")
 
     def work(engine: "Engine", report: Report) -> list[str]:
-        tags = _built(engine, report)
+        tags = _built(engine, report, desktop)
         report(f"Writing {file}")
         # docker writes beside the file and renames, so a save that fails leaves an old one whole.
         _docker(engine, report, f"Writing {file} failed", "save", f"--output={file}", *tags)
@@ -80,6 +85,7 @@ def save(file: Annotated[Path, typer.Argument(metavar="FILE")], json: o.Json = F
 @app.command()
 def push(
     repository: Annotated[str, typer.Argument(metavar="REPOSITORY", help="HOST[:PORT]/PATH")],
+    desktop: Desktop = False,
     json: o.Json = False,
 ) -> None:
     """Push them as REPOSITORY/NAME:HASH, with the logins of `docker login`."""
@@ -90,7 +96,9 @@ def push(
         raise UsageError(f"{repository!r} is not a repository. Write it as HOST[:PORT]/PATH.")
 
     def work(engine: "Engine", report: Report) -> dict[str, str]:
-        names = {tag: f"{repository}/{tag.partition('/')[2]}" for tag in _built(engine, report)}
+        names = {
+            tag: f"{repository}/{tag.partition('/')[2]}" for tag in _built(engine, report, desktop)
+        }
         for tag, name in names.items():
             summary = f"Pushing {name} failed. Check the name, and `docker login`"
             _docker(engine, report, summary, "tag", tag, name)
@@ -110,13 +118,14 @@ def push(
         say(f"  docker pull {name} && docker tag {name} {tag}")
 
 
-def _built(engine: "Engine", report: Report) -> list[str]:
+def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
     from geode_sandbox.sandbox.images import built_image
-    from geode_sandbox.sandbox.recipe import BASE, TOOLBOX
+    from geode_sandbox.sandbox.recipe import BASE, DESKTOP, TOOLBOX
 
-    for recipe in (BASE, TOOLBOX):
+    recipes = (BASE, TOOLBOX, DESKTOP) if desktop else (BASE, TOOLBOX)
+    for recipe in recipes:
         built_image(engine, recipe, report)
-    return [BASE.tag, TOOLBOX.tag]
+    return [recipe.tag for recipe in recipes]
 
 
 def _docker(engine: "Engine", report: Report, summary: str, *arguments: str) -> None:

@@ -26,11 +26,16 @@ def can_bootstrap() -> bool:
 def bootstrap(recipe: Recipe, archive: IO[bytes], report: Report) -> None:
     """Write the recipe's files to `archive`, as a tar."""
     _check_space()
-    scripts = [(recipe.folder / name).read_text() for name in ("forget-host.sh", "finish.sh")]
+
+    def hook(stage: str, script: str) -> str:
+        text = (recipe.folder / script).read_text()
+        return f'--{stage}-hook=chroot "$1" sh -c {shlex.quote(text)}'
+
     options = [
         "--variant=minbase",
         f"--include={','.join(recipe.packages)}",
-        *(f'--customize-hook=chroot "$1" sh -c {shlex.quote(script)}' for script in scripts),
+        *(hook("essential", script) for script in recipe.before),
+        *(hook("customize", script) for script in ("forget-host.sh", *recipe.after)),
     ]
     mmdebstrap(SUITE, options, archive, report)
 

@@ -12,7 +12,7 @@ from geode_sandbox.sandbox.bootstrap import bootstrap, can_bootstrap
 from geode_sandbox.sandbox.build_lock import build_lock
 from geode_sandbox.sandbox.engine import FULL_DISK, Engine, failure
 from geode_sandbox.sandbox.programs import ProgramFailed, run_program, scratch_file
-from geode_sandbox.sandbox.recipe import BASE, Recipe
+from geode_sandbox.sandbox.recipe import OUR_IMAGES, Recipe
 
 # Looser than the engine's own rule. It keeps a name from being read as an option or another URL.
 IMAGE_NAME = re.compile(r"[A-Za-z0-9][\w.:@-]*(/[A-Za-z0-9][\w.:@-]*)*", re.ASCII)
@@ -34,8 +34,8 @@ class Image:
 
 def find_image(engine: Engine, name: str, report: Report) -> Image:
     """Blocks. Call it through `Engine.run`, so that a cancel stops a build or a pull."""
-    if name == BASE.name:
-        return built_image(engine, BASE, report)
+    if name in OUR_IMAGES:
+        return built_image(engine, OUR_IMAGES[name], report)
     if not IMAGE_NAME.fullmatch(name):
         raise _bad_name(name)
     with engine.explained():
@@ -144,6 +144,7 @@ def _build_on_parent(engine: Engine, recipe: Recipe, report: Report) -> None:
     command = engine.command(
         "build",
         "--force-rm",
+        f"--file={recipe.folder / recipe.dockerfile}",
         f"--build-arg=PARENT={recipe.parent}",
         f"--build-arg=PACKAGES={' '.join(recipe.packages)}",
         f"--label={recipe.label}",

@@ -18,10 +18,15 @@ class Recipe:
     folder: Path
     """Holds the Dockerfile, the scripts and NAME/packages.txt."""
     parent: str = f"debian:{SUITE}-slim"
+    dockerfile: str = "Dockerfile"
+    before: tuple[str, ...] = ()
+    """The scripts that run in the image before its packages are installed."""
+    after: tuple[str, ...] = ("finish.sh",)
 
     @functools.cached_property
     def tag(self) -> str:
-        names = ("Dockerfile", "finish.sh", "forget-host.sh", f"{self.name}/packages.txt")
+        scripts = (*self.before, "forget-host.sh", *self.after)
+        names = (self.dockerfile, *scripts, f"{self.name}/packages.txt")
         files = {name: (self.folder / name).read_bytes() for name in names}
         return f"geode-sandbox/{self.name}:{digest(files | {'parent': self.parent.encode()})}"
 
@@ -32,7 +37,7 @@ class Recipe:
     @property
     def settings(self) -> list[str]:
         """The Dockerfile's lines that change no file."""
-        lines = (self.folder / "Dockerfile").read_text().splitlines()
+        lines = (self.folder / self.dockerfile).read_text().splitlines()
         return [line for line in lines if line.startswith(("ENV ", "CMD "))]
 
     @property
@@ -49,3 +54,12 @@ def digest(files: Mapping[str, bytes]) -> str:
 
 BASE = Recipe("base", shipped("images"))
 TOOLBOX = Recipe("toolbox", shipped("images"))
+DESKTOP = Recipe(
+    "desktop",
+    shipped("images"),
+    dockerfile="desktop/Dockerfile",
+    before=("desktop/before.sh",),
+    after=("desktop/after.sh", "finish.sh"),
+)
+OUR_IMAGES = {recipe.name: recipe for recipe in (BASE, DESKTOP)}
+"""Those that a session can run in."""

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from geode_sandbox.core.files import Item
-from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.recipe import OUR_IMAGES
 
 _DEPENDENCY_FILE = re.compile(
     r"(?:^|/)(?:[\w.-]*(?:requirements|constraints)[\w.-]*\.(?:txt|in)|requirements/[^/]+\.txt"
@@ -32,7 +32,7 @@ def likely_option(items: Sequence[Item], image: str) -> str | None:
     if name is None and not found:
         return None
     command, client = _LIKELY_SETUPS.get(name or "", ("COMMAND", "HOST"))
-    lacks_npm = client == "npm" and image == BASE.name
+    lacks_npm = client == "npm" and image in OUR_IMAGES
     return (
         f"The repo has {name or found[0]}, and the container has no network. If the task needs "
         f"those dependencies, add --setup {shlex.quote(command)} to install them first, or "

@@ -97,12 +97,12 @@ async def explain_connection(policy: Policy, authority: str) -> Explanation:
 def _allowed_rules(policy: Policy) -> list[tuple[HostRule, str]]:
     from geode_sandbox.config.settings import load_settings
     from geode_sandbox.sandbox.packages.finding import package_access
-    from geode_sandbox.sandbox.recipe import BASE
+    from geode_sandbox.sandbox.recipe import OUR_IMAGES
 
     rules = []
     for entry in policy.network.allow:
         if entry in PACKAGE_CLIENTS:
-            access = package_access(entry, image_is_ours=load_settings().image == BASE.name)
+            access = package_access(entry, image_is_ours=load_settings().image in OUR_IMAGES)
             rules += [(HostRule(*target), entry) for target in access.hosts]
         else:
             rules.append((parse_rule(entry), entry))

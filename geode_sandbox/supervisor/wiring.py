@@ -12,7 +12,7 @@ from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.hooks.chain import Hooks
 from geode_sandbox.hooks.observers import Observers
 from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.recipe import OUR_IMAGES
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.agent import Agent
@@ -94,7 +94,7 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
     # A session must open again, for `undo` or `gc`, even where the host has lost a client.
     required = () if record.epoch or options.is_setup else clients
-    is_ours = options.image == BASE.name
+    is_ours = options.image in OUR_IMAGES
     packages = await find_packages(engine, clients, is_ours, required, emit)
     secrets = opened_secrets(policy, record.secrets)
     settings, roster = load_settings(), Roster(policy, lambda text: emit(Notice(text)))

@@ -90,15 +90,15 @@ def registry():
 
 
 def test_what_is_built_is_listed(home):
-    built = json.loads(gsb("images", "build", "--json", timeout=900).stdout)["images"]
+    built = json.loads(gsb("images", "build", "--desktop", "--json", timeout=900).stdout)["images"]
     listed = json.loads(gsb("images", "--json").stdout)
     assert [(row["tag"], row["built"]) for row in listed] == [(tag, True) for tag in built]
-    assert built == [recipe.BASE.tag, recipe.TOOLBOX.tag]
+    assert built == [recipe.BASE.tag, recipe.TOOLBOX.tag, recipe.DESKTOP.tag]
 
 
 def test_listing_builds_nothing(small, monkeypatch):
     monkeypatch.setattr(recipe.BASE, "tag", "geode-sandbox-test/absent:1")
-    assert [line.endswith("not built") for line in images().splitlines()] == [True, False]
+    assert [line.endswith("not built") for line in images().splitlines()[:2]] == [True, False]
 
 
 def test_a_saved_file_keeps_the_tags_that_another_machine_will_seek(small, tmp_path):
