@@ -20,6 +20,7 @@ GROUPS = (
     "sessions",
     "steps",
     "terminal",
+    "desktop",
     "scale",
     "egress",
     "commands",

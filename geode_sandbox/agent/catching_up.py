@@ -19,8 +19,8 @@ def open_batch(
     state, message = conversation.state, conversation.messages[-1]
     assert isinstance(message, AssistantMessage)
     return [
-        Call(call.name, call.arguments, plan, operation, step, call.id, call.problem, child)
-        for call, operation in zip(message.calls, state.pending, strict=True)
+        Call(c.name, c.arguments, plan, operation, step, c.id, c.problem, child, c.caution)
+        for c, operation in zip(message.calls, state.pending, strict=True)
     ]
 
 

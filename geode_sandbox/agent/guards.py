@@ -68,4 +68,5 @@ class Guards(BaseModel):
 
 def _changes(result: CallResult) -> list[object]:
     changes = result.receipt.changes if result.receipt else []
-    return [(path, after and (after.digest or after.size)) for path, _, after in changes]
+    seen = [hashlib.sha256(image).hexdigest() for image in result.images]
+    return [*((path, after and (after.digest or after.size)) for path, _, after in changes), *seen]

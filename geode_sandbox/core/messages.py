@@ -24,6 +24,8 @@ class ToolCall(_Frozen):
     arguments: dict[str, JsonValue]
     problem: str | None = None
     """Why the call must not run. It is then answered with an error, and `arguments` is empty."""
+    caution: str = ""
+    """The provider's warning about the call. It runs only if a person accepts that."""
 
 
 class Image(_Frozen):

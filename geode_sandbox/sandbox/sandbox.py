@@ -48,7 +48,7 @@ class Sandbox:
         """The topmost paths of the image that the workload can change."""
         self.epoch = 0
         """When the guest first started in this container, by the container's clock."""
-        self._policy, self._user, self._environment = policy, user, environment
+        self._policy, self._user, self.environment = policy, user, environment
         self._report, self._gateway, self._launch = report, gateway, launch
         self._channel: Channel | None = None
         self._retired = False
@@ -170,7 +170,7 @@ class Sandbox:
             "user": self._user,
             "workdir": self._launch and self._launch.workdir,
             "mounts": self._launch.mount_points if self._launch else [],
-            "env": self._environment,
+            "env": self.environment,
             "lease_seconds": self._policy.lease_seconds,
             "watches": self._policy.watches,
             "disk": self._policy.disk,

@@ -23,6 +23,8 @@ class Call:
     """What was wrong with the arguments before they could even be read."""
     child: int | None = None
     """The number of the delegated task that made it."""
+    caution: str = ""
+    """The provider's warning about it, which only a person can accept."""
 
     # The gates fill these in.
     ruling: Ruling = field(init=False)

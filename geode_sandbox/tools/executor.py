@@ -64,17 +64,30 @@ class Executor:
 
         # A call may wait as long as those before it in its own batch may run.
         patience = 0.0
+        running: dict[str, asyncio.Task[None]] = {}
+        latest: dict[str, str] = {}
+
+        async def halted(call: Call) -> Refusal | None:
+            tool, before = call.plan.tools.get(call.name), latest.get(call.name)
+            latest[call.name] = call.operation
+            if not (tool and tool.after_a_failure and before):
+                return None
+            if before in running:
+                await running[before]
+            went_well = results[before].status == "ok"
+            return None if went_well else Refusal("not_executed", tool.after_a_failure)
+
         async with asyncio.TaskGroup() as tasks:
             for call in calls:
-                if refusal := await pass_gates(call, self._context):
+                if refusal := await halted(call) or await pass_gates(call, self._context):
                     results[call.operation] = self._refuse(call, refusal)
                     continue
                 order = call.tool.order(self._context.policy)
                 ticket = self._locks.join(call.tool.claims())
                 patience += order.timeout or 0
-                tasks.create_task(execute(call, order, ticket, patience)).add_done_callback(
-                    ticket.leave  # A task that is cancelled before it starts runs no `finally`.
-                )
+                running[call.operation] = tasks.create_task(execute(call, order, ticket, patience))
+                # A task that is cancelled before it starts runs no `finally`.
+                running[call.operation].add_done_callback(ticket.leave)
         return results
 
     async def raise_if_broken(self, results: Sequence[CallResult]) -> None:
@@ -246,7 +259,8 @@ class Executor:
         }
 
     def _refuse(self, call: Call, refusal: Refusal) -> CallResult:
-        status: Status = "error" if refusal.error_type == "invalid_tool_input" else "denied"
+        is_error = refusal.error_type in ("invalid_tool_input", "not_executed")
+        status: Status = "error" if is_error else "denied"
         result = CallResult(status, refusal.reason, error_type=refusal.error_type)
         # A Python caller's arguments can be any objects at all.
         arguments = json.loads(json.dumps(call.arguments, default=repr, skipkeys=True))

@@ -67,15 +67,23 @@ def about_receipt(receipt: Receipt) -> list[str]:
 
 def summary(changes: Sequence[Change], limit: int = _MAX_PATHS) -> str:
     """The paths that matter most, and how many others there are."""
-    shown = sorted((each for each in changes if "/.git/" not in each.path), key=_importance)[:limit]
+    shown = sorted((each for each in changes if not _busy_folder(each)), key=_importance)[:limit]
     parts = [_label(change) for change in shown]
     if len(changes) > len(shown):
         kinds = Counter(change.kind for change in changes)
         counts = ", ".join(f"{count} {kind}" for kind, count in sorted(kinds.items()))
-        where = "" if len(shown) == limit else " in .git"
+        folders = " and ".join(sorted(set(filter(None, map(_busy_folder, changes)))))
+        where = "" if len(shown) == limit else f" in {folders}"
         more = counted(len(changes) - len(shown), "more path" if shown else "path")
         parts.append(f"{more}{where} (in all: {counts})")
     return ", ".join(parts)
+
+
+def _busy_folder(change: Change) -> str:
+    """git and the browser keep writing in their own folders. The receipt lists those paths."""
+    if "/.git/" in change.path:
+        return ".git"
+    return ".mozilla" if "/.mozilla/" in change.path and not change.is_tracked else ""
 
 
 def _label(change: Change) -> str:

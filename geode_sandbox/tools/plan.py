@@ -12,6 +12,7 @@ from geode_sandbox.core.messages import ToolSchema
 from geode_sandbox.core.receipts import canonical_json
 from geode_sandbox.tools.bash import Bash
 from geode_sandbox.tools.commands import Check, Exec, Setup, Terminal
+from geode_sandbox.tools.computer import Computer
 from geode_sandbox.tools.delegate import Delegate
 from geode_sandbox.tools.edit_file import EditFile
 from geode_sandbox.tools.git import Git
@@ -94,6 +95,7 @@ AGENT_TOOLS = Plan(
         TerminalTool,
         WebFetch,
         WebSearch,
+        Computer,
         TaskPlan,
         Delegate,
     ]

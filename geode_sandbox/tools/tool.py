@@ -130,6 +130,8 @@ class Tool(BaseModel):
     in_child: ClassVar[bool] = True
     gives_a_shell: ClassVar[bool] = False
     """It can run any command, so a policy is never easier on it than on bash."""
+    after_a_failure: ClassVar[str] = ""
+    """Where set, its calls in one reply stop at the first that fails. The rest get this answer."""
 
     @classmethod
     def parameters(cls) -> dict[str, Any]:

@@ -24,6 +24,14 @@ def check(path: str, data: bytes) -> None:
         )
 
 
+def stated_size(data: bytes) -> tuple[int, ...]:
+    """The width and height by the header alone, or zeros."""
+    try:
+        return struct.unpack_from("!II", data, 16) if data[:4] == b"\x89PNG" else _jpeg_size(data)
+    except (ValueError, LookupError, struct.error):
+        return 0, 0
+
+
 def _png_size(data: bytes) -> tuple[int, int]:
     import zlib  # Only an image needs it.
 

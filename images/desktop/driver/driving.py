@@ -1,0 +1,137 @@
+"""Carries out the `computer` tool's actions. It runs in the container, as the workload's user.
+
+A request is a line of JSON, and an empty line stops the action under way. An answer is a header
+(whether it failed, and two lengths), a text and a picture.
+"""
+
+import json
+import struct
+import subprocess
+import sys
+from itertools import pairwise
+from typing import Any
+
+from keyboard import ANSWER_SECONDS, Keyboard
+from pacing import Refusal, pause, settle
+from screen import Screen
+from Xlib import X
+from Xlib.display import Display
+from Xlib.error import ConnectionClosedError
+from Xlib.ext.xtest import fake_input
+
+_BUTTONS = {"left": 1, "middle": 2, "right": 3, "back": 8, "forward": 9}
+_WHEEL = {"up": 4, "down": 5, "left": 6, "right": 7}
+# Two frames of a program that draws 60 a second.
+_STILL_SECONDS = 0.034
+_SETTLE_SECONDS = 2
+_DRAG_STEPS = 8
+_BUTTON_GAP_MS = 2
+
+
+class Driver:
+    def __init__(self) -> None:
+        started = subprocess.run("start-desktop", stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        if started.returncode:
+            sys.exit(1)
+        self._display = Display(":0")
+        self._screen, self._keyboard = Screen(), Keyboard(self._display)
+        settle(_STILL_SECONDS, 5, self._screen.has_changed)
+
+    def check(self) -> None:
+        """Raises if the display has gone. Its events are dropped, or they would pile up."""
+        self._display.sync()
+        for _ in range(self._display.pending_events()):
+            self._display.next_event()
+
+    def perform(self, request: dict[str, Any]) -> tuple[str, bytes]:
+        action, screen, text = request["action"], self._screen, ""
+        if action == "zoom":
+            return "", screen.zoom(*request["region"])
+        if action == "screenshot":
+            text = "The screen is {} by {} pixels.".format(*screen.size)
+        elif action == "cursor_position":
+            pointer = self._display.screen().root.query_pointer()
+            text = "X={},Y={}".format(*screen.from_real(pointer.root_x, pointer.root_y))
+        elif action == "wait":
+            pause(request.get("seconds", 1))
+        else:
+            try:
+                self._act(action, request)
+            finally:
+                self._display.sync()
+            still = ANSWER_SECONDS if action in ("type", "key") else _STILL_SECONDS
+            settle(still, _SETTLE_SECONDS, screen.has_changed)
+        return text, screen.picture()
+
+    def _act(self, action: str, request: dict[str, Any]) -> None:
+        if action == "type":
+            self._keyboard.type(request["text"])
+        elif action == "key":
+            for _ in range(request.get("count", 1)):
+                self._keyboard.press(request["keys"], request.get("seconds", 0))
+        else:
+            given = [(request["x"], request["y"])] if "x" in request else request.get("path", [])
+            points = [self._screen.to_real(*point) for point in given]
+            with self._keyboard.holding(request.get("keys", "")):
+                self._use_mouse(action, points, request)
+
+    def _use_mouse(self, action: str, path: list[tuple[int, int]], request: dict[str, Any]) -> None:
+        button = _BUTTONS[request.get("button", "left")]
+        if path:
+            self._move(*path[0])
+        if action == "drag":
+            self._drag(button, path)
+        elif action in ("mouse_down", "mouse_up"):
+            event = X.ButtonPress if action == "mouse_down" else X.ButtonRelease
+            self._button(event, button)
+        elif action in ("click", "scroll"):
+            button = _WHEEL[request["direction"]] if action == "scroll" else button
+            for _ in range(request.get("count", 3 if action == "scroll" else 1)):
+                self._button(X.ButtonPress, button)
+                self._button(X.ButtonRelease, button)
+
+    def _drag(self, button: int, path: list[tuple[int, int]]) -> None:
+        """In steps, as a program takes one jump for a click in the wrong place."""
+        steps = max(1, _DRAG_STEPS // (len(path) - 1))
+        self._button(X.ButtonPress, button)
+        try:
+            for (x, y), (to_x, to_y) in pairwise(path):
+                for step in range(1, steps + 1):
+                    self._display.sync()
+                    settle(0.016, 0.2)
+                    self._move(x + (to_x - x) * step // steps, y + (to_y - y) * step // steps)
+            self._display.sync()
+            settle(_STILL_SECONDS, 0.5)
+        finally:
+            self._button(X.ButtonRelease, button)
+
+    def _button(self, event: int, button: int) -> None:
+        # The window manager drops an event that has the same time as the one before it.
+        fake_input(self._display, event, button, time=_BUTTON_GAP_MS)
+
+    def _move(self, x: int, y: int) -> None:
+        fake_input(self._display, X.MotionNotify, x=x, y=y)
+
+
+def _answer(driver: Driver, line: bytes) -> bytes:
+    try:
+        failed, (text, picture) = False, driver.perform(json.loads(line))
+    except Refusal as refusal:
+        failed, text, picture = True, str(refusal), b""
+    words = text.encode(errors="replace")
+    return struct.pack("!?II", failed, len(words), len(picture)) + words + picture
+
+
+def serve() -> None:
+    answers, sys.stdout = sys.stdout.buffer, sys.stderr  # Xlib prints its warnings.
+    driver = Driver()
+    answers.write(bytes(9))
+    answers.flush()
+    for line in sys.stdin.buffer:
+        if line.strip():
+            try:
+                driver.check()
+            except ConnectionClosedError:
+                driver = Driver()
+            answers.write(_answer(driver, line))
+            answers.flush()

@@ -1,0 +1,152 @@
+"""The computer tool on a real desktop whose screen is twice the size of its screenshots."""
+
+import asyncio
+import hashlib
+import struct
+import zlib
+
+import pytest
+import pytest_asyncio
+
+from geode_sandbox import Session
+from geode_sandbox.guest.files.pictures import stated_size
+from tests.helpers import containers_of, docker
+from tests.tools.screens import LISTEN, act, events
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def big(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GEODE_SANDBOX_HOME", str(tmp_path_factory.mktemp("home")))
+        async with Session.open(image="desktop", env={"GEODE_SANDBOX_SCREEN": "2560x1440"}) as s:
+            yield s
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def desk(big):
+    started = await big.call("bash", command=f"[ -e /dev/shm/events ] || {{ {LISTEN}; }}")
+    assert started.status == "ok", started
+    await events(big)
+    return big
+
+
+def colour(png, x, y):
+    """Our PNGs have one IDAT chunk, and rows with no filter."""
+    (length,) = struct.unpack_from("!I", png, 33)
+    start = y * (1 + 3 * stated_size(png)[0]) + 1 + 3 * x
+    return zlib.decompress(png[41 : 41 + length])[start : start + 3].hex()
+
+
+async def test_a_screenshot_is_scaled_down_and_kept_on_its_receipt(desk):
+    result = await act(desk, "screenshot")
+    (png,) = result.images
+    assert stated_size(png) == (1280, 720) and "1280 by 720" in result.output
+    assert [colour(png, x, 525) for x in (997, 1003, 1047, 1053)] == [
+        *("000000", "ffffff", "ffffff", "000000")
+    ]
+    assert result.receipt.images == [hashlib.sha256(png).hexdigest()]
+    assert result.receipt.locks == ["workspace exclusive", "desktop exclusive"]
+
+
+async def test_zoom_takes_its_region_in_the_screenshots_pixels(desk):
+    (png,) = (await act(desk, "zoom", region=[950, 500, 1050, 550])).images
+    assert stated_size(png) == (1280, 640)
+    assert [colour(png, x, 320) for x in (10, 620, 660, 1270)] == ["000000"] * 2 + ["ffffff"] * 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"action": "click", "x": 0, "y": 0}, ["down 1 1 1 0", "up 1 1 1 0"]),
+        (
+            {"action": "click", "x": 1279, "y": 719, "button": "right", "count": 2},
+            ["down 3 2559 1439 0", "up 3 2559 1439 0"] * 2,
+        ),
+        (
+            {"action": "click", "x": 5, "y": 9, "keys": "CTRL"},
+            ["press 0xffe3", "down 1 11 19 4", "up 1 11 19 4", "release 0xffe3"],
+        ),
+        (
+            {"action": "drag", "path": [[10, 20], [50, 50], [300, 400]]},
+            ["down 1 21 41 0", "up 1 601 801 0"],
+        ),
+        (
+            {"action": "scroll", "x": 4, "y": 4, "direction": "left", "count": 2},
+            ["down 6 9 9 0", "up 6 9 9 0"] * 2,
+        ),
+        (
+            {"action": "key", "keys": "Control+A", "count": 2},
+            ["press 0xffe3", "press 0x61", "release 0x61", "release 0xffe3"] * 2,
+        ),
+        (
+            {"action": "key", "keys": "+"},
+            ["press 0xffe1", "press 0x3d", "release 0x3d", "release 0xffe1"],
+        ),
+    ],
+)
+async def test_the_display_gets_exactly_these_events(desk, arguments, expected):
+    await act(desk, **arguments)
+    assert await events(desk) == expected
+
+
+async def test_the_pointer_stays_where_it_was_moved(desk):
+    await act(desk, "move", x=333, y=77)
+    assert (await act(desk, "cursor_position")).output == "X=333,Y=77"
+    await act(desk, "mouse_down")
+    await act(desk, "mouse_up", x=1, y=2)
+    assert await events(desk) == ["down 1 667 155 0", "up 1 3 5 0"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"action": "click", "x": 1280, "y": 0}, "off the screen, which is 1280 by 720"),
+        ({"action": "drag", "path": [[0, 0], [0, 720]]}, "off the screen"),
+        ({"action": "zoom", "region": [0, 0, 1281, 5]}, "leaves the screen"),
+        ({"action": "zoom", "region": [5, 0, 5, 5]}, "region is empty"),
+        ({"action": "click", "x": 5}, "both x and y"),
+        ({"action": "key", "text": "Return"}, "key needs keys"),
+        ({"action": "type", "text": "a", "x": 1}, "type has no x"),
+        ({"action": "key", "keys": "ctrl+Retrun"}, "no key named 'retrun'"),
+        ({"action": "key", "keys": "ctrl+"}, "not a key combination"),
+        ({"action": "type", "text": "a\x1b"}, "U+001B"),
+    ],
+)
+async def test_a_bad_action_names_its_cause_and_sends_nothing(desk, arguments, cause):
+    result = await desk.call("computer", **arguments)
+    assert result.status == "error" and cause in result.output
+    assert await events(desk) == []
+
+
+async def test_a_cancel_lets_go_of_the_key_and_closes_no_window(desk):
+    holding = asyncio.create_task(desk.call("computer", action="key", keys="shift", seconds=200))
+    while not await asyncio.to_thread(has_events, desk):
+        assert not holding.done()
+    holding.cancel()
+    await asyncio.wait([holding])
+    assert desk.receipts[-1].outcome == "cancelled"
+    await act(desk, "click", x=0, y=0)
+    assert await events(desk) == ["press 0xffe1", "release 0xffe1", "down 1 1 1 0", "up 1 1 1 0"]
+
+
+def has_events(session):
+    """Past the session's locks, which the action holds."""
+    return docker("exec", *containers_of(session.id), "cat", "/dev/shm/events")
+
+
+async def test_a_screen_of_noise_is_sent_as_a_jpeg(desk):
+    noise = "dd if=/dev/urandom of=/dev/shm/desktop/Xvfb_screen0 bs=1M seek=1 count=8 conv=notrunc"
+    await desk.call("bash", command=noise)
+    (jpeg,) = (await act(desk, "screenshot")).images
+    assert jpeg.startswith(b"\xff\xd8") and stated_size(jpeg) == (1280, 720)
+
+
+@pytest.mark.parametrize("victim", ["Xvfb", "python3"])
+async def test_the_desktop_comes_back_after_a_part_of_it_is_killed(big, victim):
+    await act(big, "screenshot")
+    kill = f"kill $(pgrep -x {victim}); while pgrep -x {victim}; do sleep 0.02; done"
+    await big.call("bash", command=kill)
+    await act(big, "move", x=7, y=8)
+    assert (await act(big, "cursor_position")).output == "X=7,Y=8"
