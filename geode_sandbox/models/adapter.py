@@ -7,6 +7,7 @@ from typing import get_args
 
 from geode_sandbox.core.messages import (
     AssistantMessage,
+    Image,
     NativeTurn,
     ToolCall,
     ToolResult,
@@ -21,6 +22,10 @@ from geode_sandbox.models.history import History, Json, UserSide
 from geode_sandbox.models.prices import cost_usd
 from geode_sandbox.models.providers import Endpoint
 
+COMPUTER = "computer"
+"""The tool that is declared as the provider's own, to a model that was trained on that."""
+
+_NO_COMPUTER = re.compile(r"computer.*(not supported|does not match)|not support.*computer", re.S)
 _STALE_REASONING = re.compile(
     r"bound to a different conversation|Invalid `signature`|invalid_encrypted_content"
 )
@@ -60,6 +65,8 @@ class Reader(ABC):
 
 
 class Adapter(ABC):
+    _has_own_computer = False
+
     def __init__(self, endpoint: Endpoint, connection: Connection, history: History) -> None:
         self.name = endpoint.name
         self.context_window = endpoint.context_window
@@ -87,6 +94,10 @@ class Adapter(ABC):
 
     def _repair(self, request: Request, error: ModelError) -> bool:
         """Mend a history that would be refused for ever. True if it is worth sending again."""
+        if self._has_own_computer and _NO_COMPUTER.search(str(error)):
+            self._has_own_computer = False
+            self._history.drop_reasoning(request.messages)
+            return True
         is_stale = error.kind == "bad_request" and _STALE_REASONING.search(str(error))
         return bool(is_stale) and self._history.drop_reasoning(request.messages)
 
@@ -162,6 +173,10 @@ def texts_of(side: UserSide) -> list[str]:
 def or_empty(text: str) -> str:
     """Providers refuse blank text."""
     return text if text.strip() else "(empty)"
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.data}"
 
 
 def flagged_text(result: ToolResult) -> str:

@@ -8,7 +8,9 @@ from functools import partial
 import anthropic
 
 from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult, Usage
+from geode_sandbox.models import anthropic_computer as computer
 from geode_sandbox.models.adapter import (
+    COMPUTER,
     Adapter,
     Reader,
     StreamError,
@@ -18,7 +20,7 @@ from geode_sandbox.models.adapter import (
     texts_of,
 )
 from geode_sandbox.models.base import Request, Stop
-from geode_sandbox.models.calls import RawCall
+from geode_sandbox.models.calls import RawCall, checked_arguments
 from geode_sandbox.models.connection import Connection
 from geode_sandbox.models.history import History, Json, UserSide
 from geode_sandbox.models.providers import Endpoint
@@ -41,8 +43,10 @@ class AnthropicMessages(Adapter):
         super().__init__(
             endpoint,
             Connection(anthropic, client, endpoint, "/v1/messages"),
-            History(endpoint.provider.name, _user_items, _assistant_items),
+            History(endpoint.provider.name, _round, self._assistant_items, signs_history=True),
         )
+        self._has_own_computer = computer.has_toolset(endpoint.model)
+        self._uses_toolset = False
 
     def _body(self, request: Request) -> bytes:
         model = self._endpoint.model
@@ -51,9 +55,15 @@ class AnthropicMessages(Adapter):
         fields |= _model_options(model, request)
         if request.system.strip():
             fields["system"] = [_text(request.system) | {"cache_control": _CACHE}]
+        uses_toolset = self._has_own_computer and any(t.name == COMPUTER for t in request.tools)
+        if uses_toolset != self._uses_toolset:
+            self._uses_toolset = uses_toolset
+            self._history.reset()
         if request.tools:
             fields["tools"] = [
-                {"name": t.name, "description": t.description, "input_schema": t.parameters}
+                computer.TOOLSET
+                if uses_toolset and t.name == COMPUTER
+                else {"name": t.name, "description": t.description, "input_schema": t.parameters}
                 for t in request.tools
             ]
             if not request.allow_tools:
@@ -65,6 +75,15 @@ class AnthropicMessages(Adapter):
 
     def _reader(self) -> Reader:
         return _MessagesReader()
+
+    def _assistant_items(self, message: AssistantMessage) -> Iterator[Json]:
+        content = [_text(message.text)] if message.text.strip() or not message.calls else []
+        for call in message.calls:
+            content.append(_tool_use(call))
+            is_ours = self._uses_toolset and call.name == COMPUTER
+            if is_ours and (member := computer.as_member(call.arguments)):
+                content[-1] |= {"toolset_name": COMPUTER, "name": member[0], "input": member[1]}
+        yield {"role": "assistant", "content": content}
 
 
 def _model_options(model: str, request: Request) -> Json:
@@ -83,14 +102,17 @@ def _model_options(model: str, request: Request) -> Json:
     }
 
 
-def _user_items(side: UserSide) -> Iterator[Json]:
-    if content := [*map(_tool_result, results_of(side)), *map(_text, texts_of(side))]:
+def _round(said: Sequence[Json], side: UserSide) -> Iterator[Json]:
+    yield from said
+    blocks = (block for message in said for block in message["content"])
+    members = {block["id"]: block["name"] for block in blocks if _is_member(block)}
+    results = (_tool_result(r, members.get(_safe_id(r.call_id))) for r in results_of(side))
+    if content := [*results, *map(_text, texts_of(side))]:
         yield {"role": "user", "content": content}
 
 
-def _assistant_items(message: AssistantMessage) -> Iterator[Json]:
-    content = [_text(message.text)] if message.text.strip() or not message.calls else []
-    yield {"role": "assistant", "content": content + [_tool_use(call) for call in message.calls]}
+def _is_member(block: Json) -> bool:
+    return block.get("toolset_name") == COMPUTER
 
 
 def _text(text: str) -> Json:
@@ -101,17 +123,20 @@ def _tool_use(call: ToolCall) -> Json:
     return {"type": "tool_use", "id": _safe_id(call.id), "name": call.name, "input": call.arguments}
 
 
-def _tool_result(result: ToolResult) -> Json:
+def _tool_result(result: ToolResult, member: str | None) -> Json:
+    # An error result may hold only text.
+    is_pictured = not result.is_error and (member is None or member in computer.PICTURING)
     images = [
         {"type": "image", "source": {"type": "base64", "media_type": i.media_type, "data": i.data}}
         for i in result.images
+        if is_pictured
     ]
     return {
         "type": "tool_result",
         "tool_use_id": _safe_id(result.call_id),
         "content": [_text(result.text), *images] if images else or_empty(result.text),
         "is_error": result.is_error,
-    }
+    } | ({"toolset_name": COMPUTER} if member else {})
 
 
 def _safe_id(call_id: str) -> str:
@@ -171,22 +196,18 @@ class _MessagesReader(Reader):
         return "".join(block["text"] for block in self._blocks.values() if block["type"] == "text")
 
     def raw_calls(self) -> list[RawCall]:
-        return [
-            RawCall(
-                block.get("id", ""),
-                block.get("name", ""),
-                block.get("partial_json") or json.dumps(block.get("input", {})),
-            )
-            for block in self._blocks.values()
-            if block["type"] == "tool_use"
-        ]
+        uses = (block for block in self._blocks.values() if block["type"] == "tool_use")
+        return [_member_call(use) if _is_member(use) else _raw_call(use) for use in uses]
 
     def native_items(self, calls: Sequence[ToolCall]) -> list[Json]:
         checked = iter(calls)
         content = []
         for block in self._blocks.values():
             if block["type"] == "tool_use":
-                block = block | _tool_use(next(checked))
+                use = _tool_use(next(checked))
+                if _is_member(block):
+                    use |= {"name": block["name"], "input": checked_arguments(_raw_call(block))[0]}
+                block = block | use
                 block.pop("partial_json", None)
             if block["type"] != "text" or block["text"].strip():
                 content.append(block)
@@ -194,6 +215,20 @@ class _MessagesReader(Reader):
         while self.stop != "pause" and content and content[-1]["type"].endswith("thinking"):
             content.pop()
         return [{"role": "assistant", "content": content}] if content else []
+
+
+def _raw_call(block: Json) -> RawCall:
+    arguments = block.get("partial_json") or json.dumps(block.get("input", {}))
+    return RawCall(block.get("id", ""), block.get("name", ""), arguments)
+
+
+def _member_call(block: Json) -> RawCall:
+    given, problem = checked_arguments(raw := _raw_call(block))
+    try:
+        arguments = {} if problem else computer.our_arguments(raw.name, given)
+    except ValueError as error:
+        arguments, problem = {}, str(error)
+    return RawCall(raw.id, COMPUTER, json.dumps(arguments), problem)
 
 
 def _without_nulls(fields: Json | None) -> Json:

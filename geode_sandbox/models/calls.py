@@ -19,6 +19,8 @@ class RawCall:
     id: str = ""
     name: str = ""
     arguments: str = ""
+    problem: str | None = None
+    caution: str = ""
 
 
 def new_call_id() -> str:
@@ -33,17 +35,20 @@ def finish_calls(
     for raw in raw_calls:
         is_fresh = raw.id and raw.id not in used_ids and raw.id not in calls
         call_id = raw.id if is_fresh else new_call_id()
-        arguments, problem = _arguments(raw, cut)
+        arguments, problem = checked_arguments(raw, cut)
         name = raw.name or "unnamed"
-        calls[call_id] = ToolCall(id=call_id, name=name, arguments=arguments, problem=problem)
+        calls[call_id] = ToolCall(
+            id=call_id, name=name, arguments=arguments, problem=problem, caution=raw.caution
+        )
     return tuple(calls.values())
 
 
-def _arguments(raw: RawCall, cut: bool) -> tuple[dict[str, Any], str | None]:
+def checked_arguments(raw: RawCall, cut: bool = False) -> tuple[dict[str, Any], str | None]:
+    """Or else none, and the problem."""
     if cut:
         return {}, "The reply reached the output limit, so the call may be incomplete. Send less."
-    if not raw.name:
-        return {}, "The call names no tool."
+    if raw.problem or not raw.name:
+        return {}, raw.problem or "The call names no tool."
     try:
         arguments = json.loads(raw.arguments.strip() or "{}")
         check_storable(arguments)

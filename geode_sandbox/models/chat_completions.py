@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import openai
 
@@ -10,6 +10,7 @@ from geode_sandbox.core.messages import AssistantMessage
 from geode_sandbox.models.adapter import (
     Adapter,
     Reader,
+    data_url,
     flagged_text,
     nearest_effort,
     results_of,
@@ -35,7 +36,7 @@ class ChatCompletions(Adapter):
         super().__init__(
             endpoint,
             Connection(openai, openai.AsyncOpenAI, endpoint, "/chat/completions"),
-            History(self._provider, self._user_items, _assistant_items),
+            History(self._provider, self._round, _assistant_items, self._provider == "openrouter"),
         )
         # OpenRouter states the cost in every reply.
         self.priced = self.priced or self._provider == "openrouter"
@@ -70,14 +71,15 @@ class ChatCompletions(Adapter):
             return True
         return super()._repair(request, error)
 
-    def _user_items(self, side: UserSide) -> Iterator[Json]:
+    def _round(self, said: Sequence[Json], side: UserSide) -> Iterator[Json]:
+        yield from said
         # A tool message holds only text, so its images follow in the user's turn.
         pictures: list[Json] = []
         for result in results_of(side):
             text = flagged_text(result)
             if result.images and self._sees_images:
                 pictures.append({"type": "text", "text": f"From tool call {result.call_id}:"})
-                urls = (f"data:{image.media_type};base64,{image.data}" for image in result.images)
+                urls = map(data_url, result.images)
                 pictures += ({"type": "image_url", "image_url": {"url": url}} for url in urls)
             elif result.images:
                 text += "\n[An image is left out: this model reads only text.]"

@@ -1,10 +1,11 @@
-"""A conversation as JSON bytes. Each message is encoded once, however often it is sent."""
+"""A conversation as JSON bytes. A finished round is encoded once, however often it is sent."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from geode_sandbox.core.messages import AssistantMessage, Message, ToolResults, UserMessage
+from geode_sandbox.models.album import Album
 
 Json = dict[str, Any]
 UserSide = Sequence[UserMessage | ToolResults]
@@ -20,12 +21,15 @@ class History:
     def __init__(
         self,
         provider: str,
-        user_items: Callable[[UserSide], Iterable[Json]],
+        round_items: Callable[[Sequence[Json], UserSide], Iterable[Json]],
         assistant_items: Callable[[AssistantMessage], Iterable[Json]],
+        signs_history: bool = False,
     ) -> None:
+        """`round_items` takes a reply's items and what follows them, and gives items for both."""
         self._provider = provider
-        self._user_items = user_items
+        self._round_items = round_items
         self._assistant_items = assistant_items
+        self._album = Album(signs_history)
         # By id(); holding each message keeps its id from being reused.
         self._disowned: dict[int, AssistantMessage] = {}
         self.reset()
@@ -39,19 +43,19 @@ class History:
         self, fields: Json, name: str, opening: list[Json], messages: Sequence[Message]
     ) -> bytes:
         """A request: `fields`, and under `name` the `opening` items and then the messages."""
-        messages = list(messages)
+        messages = self._album.fitted(messages)
         # Lists compare by identity first, so an unchanged prefix costs a pointer check a message.
-        if messages[: len(self._settled)] != self._settled:
+        done = len(self._settled)
+        if messages[:done] != self._settled or not _starts_with_reply(messages[done:]):
             self.reset()
-        waiting: list[UserMessage | ToolResults] = []
+        waiting: list[Message] = []
         for message in messages[len(self._settled) :]:
             if isinstance(message, AssistantMessage):
-                self._settle(waiting, message)
+                self._settle(waiting)
+                self.call_ids.update(call.id for call in message.calls)
                 waiting = []
-            else:
-                waiting.append(message)
-        runs: list[bytes | bytearray]
-        runs = [_joined(opening), self._encoded, _joined(self._user_items(waiting))]
+            waiting.append(message)
+        runs: list[bytes | bytearray] = [_joined(opening), self._encoded, self._round(waiting)]
         parts: list[bytes | bytearray] = [encode(fields | {name: []}).removesuffix(b"]}")]
         for run in filter(None, runs):
             parts += [b",", run] if len(parts) > 1 else [run]
@@ -64,11 +68,18 @@ class History:
         self.reset()
         return bool(signed)
 
-    def _settle(self, before: UserSide, reply: AssistantMessage) -> None:
-        items = [*self._user_items(before), *(self._native(reply) or self._assistant_items(reply))]
-        self._encoded += (b"," if self._encoded else b"") + _joined(items)
-        self._settled += [*before, reply]
-        self.call_ids.update(call.id for call in reply.calls)
+    def _settle(self, messages: list[Message]) -> None:
+        if items := self._round(messages):
+            self._encoded += (b"," if self._encoded else b"") + items
+        self._settled += messages
+
+    def _round(self, messages: list[Message]) -> bytes:
+        """A reply and all that follows it. The first round has no reply."""
+        said: list[Json] = []
+        if messages and isinstance(reply := messages[0], AssistantMessage):
+            said += self._native(reply) or self._assistant_items(reply)
+        side = [each for each in messages if not isinstance(each, AssistantMessage)]
+        return _joined(self._round_items(said, side))
 
     def _native(self, message: AssistantMessage) -> Sequence[Json]:
         native = message.native
@@ -79,3 +90,7 @@ class History:
 
 def _joined(items: Iterable[Json]) -> bytes:
     return encode(list(items))[1:-1]
+
+
+def _starts_with_reply(messages: list[Message]) -> bool:
+    return bool(messages) and isinstance(messages[0], AssistantMessage)

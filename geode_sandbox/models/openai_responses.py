@@ -6,11 +6,14 @@ from collections.abc import Iterator, Sequence
 
 import openai
 
-from geode_sandbox.core.messages import AssistantMessage, ToolCall, Usage
+from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult, Usage
+from geode_sandbox.models import openai_computer as computer
 from geode_sandbox.models.adapter import (
+    COMPUTER,
     Adapter,
     Reader,
     StreamError,
+    data_url,
     flagged_text,
     nearest_effort,
     or_empty,
@@ -33,8 +36,9 @@ class OpenAIResponses(Adapter):
         super().__init__(
             endpoint,
             Connection(openai, openai.AsyncOpenAI, endpoint, "/responses"),
-            History(endpoint.provider.name, _user_items, _assistant_items),
+            History(endpoint.provider.name, _round, _assistant_items),
         )
+        self._has_own_computer = computer.has_computer(endpoint.model)
 
     def _body(self, request: Request) -> bytes:
         model = self._endpoint.model
@@ -47,7 +51,10 @@ class OpenAIResponses(Adapter):
         if request.tools:
             # Strict mode forbids optional arguments. The host validates every call anyway.
             fields["tools"] = [
-                {"type": "function", "strict": False, **dict(tool)} for tool in request.tools
+                computer.TOOL
+                if self._has_own_computer and tool.name == COMPUTER
+                else {"type": "function", "strict": False, **dict(tool)}
+                for tool in request.tools
             ]
             if not request.allow_tools:
                 fields["tool_choice"] = "none"
@@ -75,17 +82,34 @@ def _model_options(model: str, request: Request) -> Json:
     }
 
 
-def _user_items(side: UserSide) -> Iterator[Json]:
+def _round(said: Sequence[Json], side: UserSide) -> Iterator[Json]:
+    call_ids = {item["call_id"] for item in said if "call_id" in item}
+    answers: dict[str, list[ToolResult]] = {}
     for result in results_of(side):
-        text = flagged_text(result)
-        images = [
-            {"type": "input_image", "image_url": f"data:{i.media_type};base64,{i.data}"}
-            for i in result.images
-        ]
-        output = [{"type": "input_text", "text": text}, *images] if images else text
-        yield {"type": "function_call_output", "call_id": result.call_id, "output": output}
-    for text in texts_of(side):
+        if result.call_id in call_ids or not answers:
+            group = answers[result.call_id] = []
+        group.append(result)  # The later actions of a computer call have ids of our own.
+    batches: dict[str, Json] = {}
+    for item in said:
+        if item["type"] == "computer_call" and item["call_id"] in answers:
+            item = batches[item["call_id"]] = computer.as_sent_back(item, answers[item["call_id"]])
+        yield item
+    remarks = []
+    for call_id, results in answers.items():
+        if batch := batches.get(call_id):
+            yield computer.output(batch, results)
+            remarks += computer.remarks(batch, results)
+        else:
+            yield from map(_function_output, results)
+    for text in (*remarks, *texts_of(side)):
         yield {"type": "message", "role": "user", "content": text}
+
+
+def _function_output(result: ToolResult) -> Json:
+    text = flagged_text(result)
+    images = [{"type": "input_image", "image_url": data_url(image)} for image in result.images]
+    output = [{"type": "input_text", "text": text}, *images] if images else text
+    return {"type": "function_call_output", "call_id": result.call_id, "output": output}
 
 
 def _assistant_items(message: AssistantMessage) -> Iterator[Json]:
@@ -149,20 +173,27 @@ class _ResponsesReader(Reader):
         return "\n\n".join(self._parts("output_text", "text")) or "".join(self._streamed)
 
     def raw_calls(self) -> list[RawCall]:
-        return [
-            RawCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
-            for item in self._items
-            if item["type"] == "function_call"
-        ]
+        return [call for item in self._items for call in _raw_calls(item)]
 
     def native_items(self, calls: Sequence[ToolCall]) -> list[Json]:
         checked = iter(calls)
         items = []
         for item in self._items:
+            own = [next(checked) for _ in _raw_calls(item)]
             if item["type"] == "function_call":
-                item = item | _function_call(next(checked))
+                item = item | _function_call(own[0])
+            elif own:
+                item = item | {"call_id": own[0].id}
             items.append({name: value for name, value in item.items() if value is not None})
         # Reasoning is refused without the item that it led to.
         while items and items[-1]["type"] == "reasoning":
             items.pop()
         return items
+
+
+def _raw_calls(item: Json) -> list[RawCall]:
+    if item["type"] == "function_call":
+        return [
+            RawCall(item.get("call_id") or "", item.get("name") or "", item.get("arguments") or "")
+        ]
+    return computer.raw_calls(item) if item["type"] == "computer_call" else []

@@ -1,12 +1,18 @@
-"""A mock of Anthropic Messages. Every reply thinks, and signs its thinking over the prefix."""
+"""A mock of Anthropic Messages. Every reply thinks, and signs its thinking over the prefix.
 
+A scripted call with `"toolset": "computer"` is a member of that toolset.
+"""
+
+import base64
 import hashlib
 import json
 import re
 
+from geode_sandbox.guest.files.pictures import stated_size
 from tests.mocks.server import MockServer, argument_text, pieces, require, token_counts
 
 THINKING = ("thinking", "redacted_thinking")
+TOOLSET = "computer_toolset_20260801"
 STOPS = {"length": "max_tokens"}
 
 
@@ -26,10 +32,22 @@ class MockAnthropic(MockServer):
             if block["type"] == "tool_result"
         ]
 
+    def images(self, body=None):
+        """The bytes of every image in a request, the last by default."""
+        return [
+            base64.b64decode(part["source"]["data"])
+            for message in (body or self.requests[-1])["messages"]
+            for block in _blocks(message)
+            for part in _blocks(block)
+            if part["type"] == "image"
+        ]
+
     def check(self, body, headers):
         require("anthropic-version" in headers, "anthropic-version: header is required")
         _check_options(body)
         _check_messages(body["messages"])
+        _check_toolset(body)
+        _check_images(self.images(body), len(json.dumps(body)))
         for message, signature in zip(body["messages"], _signatures(body), strict=False):
             for block in _blocks(message):
                 if block["type"] in THINKING:
@@ -73,6 +91,7 @@ class MockAnthropic(MockServer):
         for index, call in enumerate(step.get("calls", ())):
             call_id = call.get("id", self.new_id("toolu", index))
             block = {"type": "tool_use", "id": call_id, "name": call["name"], "input": {}}
+            block |= {"toolset_name": call["toolset"]} if "toolset" in call else {}
             yield block, _deltas("input_json_delta", "partial_json", argument_text(call))
 
     def error_event(self, error):
@@ -105,6 +124,13 @@ def _check_options(body):
         require(body["tool_choice"]["type"] in ("auto", "none"), "tool_choice is not supported")
         require(body.get("tools"), "tool_choice needs tools")
     for tool in body.get("tools", ()):
+        if "type" in tool:
+            require(tool["type"] == TOOLSET, f"{tool['type']} is not supported")
+            require(
+                set(tool) <= {"type", "configs", "cache_control"}, "a toolset has no such field"
+            )
+            require("-4-" not in body["model"], f"{TOOLSET} is not supported by this model")
+            continue
         require(re.fullmatch(r"[\w-]{1,64}", tool["name"], re.ASCII), "bad tool name")
         require(tool["input_schema"].get("type") == "object", "input_schema must be an object")
     system = _blocks({"content": body.get("system", [])})
@@ -145,6 +171,24 @@ def _check_block(block):
             require(_blocks(block) or not block.get("is_error"), "an error result needs content")
             for part in _blocks(block):
                 _check_block(part)
+                require(part["type"] == "text" or not block.get("is_error"), "an error is all text")
+
+
+def _check_toolset(body):
+    blocks = [block for message in body["messages"] for block in _blocks(message)]
+    uses = {block["id"]: block for block in blocks if block["type"] == "tool_use"}
+    for result in (block for block in blocks if block["type"] == "tool_result"):
+        use = uses[result["tool_use_id"]]
+        require(result.get("toolset_name") == use.get("toolset_name"), "toolset_name differs")
+        if "toolset_name" in use:
+            require({"type": TOOLSET} in body.get("tools", ()), "the toolset is not declared")
+
+
+def _check_images(images, request_size):
+    require(len(images) <= 100 and request_size <= 32_000_000, "too many images, or too large")
+    for image in images:
+        limit = 2000 if len(images) > 20 else 8000
+        require(max(stated_size(image)) <= limit, f"an image is over {limit} px a side")
 
 
 def _signatures(body):

@@ -1,9 +1,14 @@
-"""A mock of OpenAI Responses. Every reply of a reasoning model starts with a reasoning item."""
+"""A mock of OpenAI Responses. Every reply of a reasoning model starts with a reasoning item.
+
+A scripted call with `actions`, and perhaps `checks`, is a computer call.
+"""
 
 import json
 import re
 
 from tests.mocks.server import MockServer, argument_text, pieces, require, token_counts
+
+OUTPUT_FIELDS = {"type", "call_id", "output", "acknowledged_safety_checks", "id", "status"}
 
 
 class MockResponses(MockServer):
@@ -26,6 +31,10 @@ class MockResponses(MockServer):
         require(len(body.get("prompt_cache_key", "")) <= 64, "prompt_cache_key is too long")
         require("reasoning" not in body or "gpt-4" not in body["model"], "not a reasoning model")
         for tool in body.get("tools", ()):
+            if tool["type"] == "computer":
+                require(tool == {"type": "computer"}, "the computer tool has no fields")
+                require("gpt-4" not in body["model"], "Tool 'computer' is not supported")
+                continue
             require(re.fullmatch(r"[\w-]{1,64}", tool.get("name", ""), re.ASCII), "bad tool name")
             require("strict" in tool, "a tool must state strict")
         items = body["input"]
@@ -35,6 +44,7 @@ class MockResponses(MockServer):
         outputs = [item["call_id"] for item in items if item["type"] == "function_call_output"]
         require(len(set(calls)) == len(calls), "call ids must be unique")
         require(sorted(calls) == sorted(outputs), "each function_call needs one output")
+        _check_computer_calls(items)
 
     def events(self, step, body):
         yield {"type": "response.created", "response": {"status": "in_progress"}}
@@ -84,6 +94,16 @@ class MockResponses(MockServer):
                 "content": content,
             }
         for index, call in enumerate(step.get("calls", ())):
+            if "actions" in call:
+                yield {
+                    "type": "computer_call",
+                    "id": self.new_id("cu", index),
+                    "call_id": call.get("id", self.new_id("call", index)),
+                    "status": "completed",
+                    "actions": call["actions"],
+                    "pending_safety_checks": call.get("checks", []),
+                }
+                continue
             yield {
                 "type": "function_call",
                 "id": self.new_id("fc", index),
@@ -97,13 +117,26 @@ class MockResponses(MockServer):
         return {"type": "response.failed", "response": {"status": "failed", "error": error}}
 
 
+def _check_computer_calls(items):
+    calls = [item for item in items if item["type"] == "computer_call"]
+    outputs = [item for item in items if item["type"] == "computer_call_output"]
+    require(len(calls) == len(outputs), "each computer_call needs one output")
+    for call, output in zip(calls, outputs, strict=True):
+        require(call["call_id"] == output["call_id"], "an output answers no computer_call")
+        require(set(output) <= OUTPUT_FIELDS, "a computer_call_output has no such field")
+        require(output["output"]["type"] == "computer_screenshot", "the output is a screenshot")
+        require(output["output"]["image_url"].startswith("data:image/"), "the image is missing")
+        acknowledged = output.get("acknowledged_safety_checks", [])
+        require(acknowledged == call["pending_safety_checks"], "unacknowledged safety check")
+
+
 def _check_item(item, following):
     require(None not in item.values(), "an item holds a null field")
     match item["type"]:
         case "reasoning":
             require(item.get("encrypted_content") == f"sealed {item['id']}", "unreadable reasoning")
             require(
-                following.get("type") == "function_call" or following.get("role") == "assistant",
+                following.get("type", "").endswith("_call") or following.get("role") == "assistant",
                 "a reasoning item came without the item that followed it",
             )
         case "function_call":
