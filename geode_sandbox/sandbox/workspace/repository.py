@@ -2,6 +2,7 @@
 
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,7 +109,8 @@ def _require_plain_files(git_folder: Path) -> None:
     while pending:
         entry = pending.pop()
         if entry.is_dir(follow_symlinks=False):
-            with os.scandir(entry) as entries:
+            # The `git gc` that a commit may leave running removes folders as it packs them.
+            with suppress(FileNotFoundError), os.scandir(entry) as entries:
                 pending += entries
         elif not entry.is_file(follow_symlinks=False):
             raise UnusableRepo(f"{entry.path!r} is a symlink or a special file")
