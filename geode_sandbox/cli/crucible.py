@@ -45,7 +45,7 @@ def init(
         files = {"config": str(config), "pack": pack and str(pack)}
         return print_json({**files, "train_tasks": train, "sealed_tasks": sealed})
     say(f"Wrote {config}: {train} tasks, so each attempt runs up to {2 * train * trials} trials.")
-    say(f"Wrote {pack}: {sealed} unseen tasks." if pack else "Too few tasks to keep any to seal.")
+    say(f"Wrote {pack}: {sealed} unseen tasks." if pack else "Too few fresh tasks for a seal.")
     return say(f"Next: geode-sandbox crucible search {shlex.quote(str(config))}")
 
 

@@ -17,8 +17,9 @@ def campaign_lines(campaign: "CampaignReport") -> list[str]:
     attempts = campaign.attempts
     ending = f"stopped at {campaign.stop_reason}" if campaign.stop_reason else "not finished"
     cost = sum(attempt.cost_usd for attempt in attempts)
+    known = f"${cost:.2f}" if cost else f"cost {_UNMEASURED}"
     lines = [
-        f"{campaign.campaign_id}: {counted(len(attempts), 'attempt')}, ${cost:.2f}, {ending}.",
+        f"{campaign.campaign_id}: {counted(len(attempts), 'attempt')}, {known}, {ending}.",
         f"Gain over the parent. Each bound is one-sided, at {campaign.confidence_level * 100:g}%.",
         f"\n{'':27}{'-1':<{_HALF_WIDTH}}0{'+1':>{_HALF_WIDTH}}",
     ]

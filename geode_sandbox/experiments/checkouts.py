@@ -4,16 +4,15 @@ import os
 import shutil
 from collections.abc import Iterable
 from itertools import zip_longest
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from pygit2.enums import FileMode
 
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.crucible.contract import lies_in
 from geode_sandbox.crucible.hashing import tree_digest
 from geode_sandbox.experiments.repository import Repository
 from geode_sandbox.experiments.trees import files_in, paths_in
-from geode_sandbox.sandbox.workspace.paths import enters_git, stays_inside
+from geode_sandbox.sandbox.workspace.paths import enters_git, parents, stays_inside
 
 MAX_POLICY_BYTES = 256 * 1024
 
@@ -25,14 +24,13 @@ class Checkout:
 
     def write(self) -> None:
         self.remove()
-        self._folder.mkdir(parents=True)
-        # Links come last, so that nothing is written through one.
-        entries = sorted(self._entries.items(), key=lambda each: each[1].mode == FileMode.LINK)
-        for path, mode, content in self._repository.files(dict(entries)):
+        if odd := [path for path in self._entries if not stays_inside(path) or enters_git(path)]:
+            raise UsageError(f"{odd[0]!r} cannot be checked out safely. Rename it.")
+        # Every folder is made before any link, so that nothing is written through one.
+        for folder in {path.rpartition("/")[0] for path in self._entries}:
+            (self._folder / folder).mkdir(parents=True, exist_ok=True)
+        for path, mode, content in self._repository.files(self._entries):
             file = self._folder / path
-            if not stays_inside(path) or enters_git(path) or file.parent.resolve() != file.parent:
-                raise UsageError(f"{path!r} cannot be checked out safely. Rename it.")
-            file.parent.mkdir(parents=True, exist_ok=True)
             if mode == FileMode.LINK:
                 os.symlink(content, file)
                 continue
@@ -63,11 +61,11 @@ class Checkout:
 
 
 def evaluator_digest(repository: Repository, commit: str, places: Iterable[str]) -> str:
-    entries, chosen = repository.entries(commit), {}
-    for place in places:
-        for path, entry in entries.items():
-            if entry.mode == FileMode.LINK and (lies_in(path, place) or lies_in(place, path)):
-                raise UsageError(f"evaluator_paths: {path} is a symlink. Name its target instead.")
-            if lies_in(path, place):
-                chosen[path] = entry
-    return tree_digest(repository.files(dict(sorted(chosen.items()))))
+    named, chosen = {PurePosixPath(place).as_posix() for place in places}, {}
+    above = {folder for place in named for folder in parents(place)}
+    for path, entry in repository.entries(commit).items():
+        if is_inside := path in named or not named.isdisjoint(parents(path)):
+            chosen[path] = entry
+        if (is_inside or path in above) and entry.mode == FileMode.LINK:
+            raise UsageError(f"evaluator_paths: {path} is a symlink. Name its target instead.")
+    return tree_digest(repository.files(chosen))

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from geode_sandbox.crucible.contract import Allowance, Contract, Paths, Rules
 from geode_sandbox.crucible.documents import (
+    Amount,
     Commit,
     Digest,
     Document,
@@ -110,6 +111,8 @@ class TrainPlan(Rules, frozen=True):
 
 
 class Limits(Allowance, frozen=True):
+    max_wall_seconds: Amount = Field(gt=0)
+    max_cost_usd: Amount = Field(gt=0)
     max_attempts: Positive
     max_consecutive_invalid: Positive
 

@@ -47,8 +47,7 @@ class Packs:
     def spent_by(self, contract: Contract, bundle_id: str) -> SealedPlan | None:
         """This same test's plan, if it has been run. Refuses tasks that another has used."""
         contents = {task.content_sha256 for task in contract.tasks}
-        for path in sorted(self._root.glob("*/claim.json")):
-            claim = read_document(_Claim, path)
+        for path, claim in self._claims().items():
             plan = SealedPlan.parse(claim.plan, path)
             if (plan.test_contract_id, plan.bundle_id) == (contract.id, bundle_id):
                 return plan
@@ -58,6 +57,13 @@ class Packs:
                     f"commit {plan.candidate_sha[:12]} under another plan. Use fresh tasks."
                 )
         return None
+
+    def spent_contents(self) -> set[str]:
+        return {digest for claim in self._claims().values() for digest in claim.contents}
+
+    def _claims(self) -> dict[Path, _Claim]:
+        paths = sorted(self._root.glob("*/claim.json"))
+        return {path: read_document(_Claim, path) for path in paths}
 
     def spend(self, plan: SealedPlan, contract: Contract) -> None:
         claim = _Claim(plan=plan.to_json(), contents=[t.content_sha256 for t in contract.tasks])

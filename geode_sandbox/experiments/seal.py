@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import pygit2
 from pydantic import RootModel
 
 from geode_sandbox.config.private_files import replace_private
@@ -33,7 +34,7 @@ from geode_sandbox.crucible.sealing import (
 )
 from geode_sandbox.experiments.assays.base import require_as_listed
 from geode_sandbox.experiments.config import Config, ListedTask
-from geode_sandbox.experiments.files import read_document, read_json, write_once
+from geode_sandbox.experiments.files import read_bytes, read_document, read_json, write_once
 from geode_sandbox.experiments.laboratory import Laboratory
 from geode_sandbox.experiments.measuring import Measurement
 from geode_sandbox.experiments.moves import carry_out
@@ -104,6 +105,9 @@ def _require_kept(repository: Repository, record: Record, attempt: Path) -> None
 async def _test_contract(
     lab: Laboratory, train: Contract, listed: list[ListedTask], pack: Path
 ) -> Contract:
+    shown = {entry.id for entry in lab.repository.entries(train.baseline_sha).values()}
+    if pygit2.hash(read_bytes(pack)) in shown:
+        raise UsageError(f"{pack} was committed, so the producer saw it. Use other tasks.")
     try:
         tasks = await lab.assay.identify(listed, lab.emit)
     except EngineError as error:

@@ -18,6 +18,7 @@ from geode_sandbox.experiments.assays import harbor
 from geode_sandbox.experiments.config import Config
 from geode_sandbox.experiments.files import write_once
 from geode_sandbox.experiments.laboratory import Laboratory
+from geode_sandbox.experiments.packs import Packs
 from geode_sandbox.experiments.repository import Repository
 from geode_sandbox.experiments.starting import check_places
 from geode_sandbox.experiments.trees import folder_digest, harness_digest
@@ -55,14 +56,15 @@ def write_starter(wishes: Wishes) -> Written:
         raise UsageError(f"{wishes.policy} is not a file. Give the text that is to be improved.")
     if (root := find_work_tree(policy.parent)) is None:
         raise UsageError(f"{policy} is not in a git repository. Run `git init`, and commit it.")
-    train, sealed = _split(harness)
+    repository = Repository(root)
+    train, sealed = _split(harness, Packs(repository.common_folder).spent_contents())
     out = (wishes.out or _free_folder(root, harness) / "crucible.json").resolve()
     pack = out.with_name(f"{out.stem}.sealed.json") if sealed else None
     if taken := next((path for path in (out, pack) if path and path.exists()), None):
         raise UsageError(f"{taken} exists. Remove it, or choose another place with --out.")
     if out.is_relative_to(root) or out.is_relative_to(harness):
         raise UsageError("--out must be outside the repository and the tasks, which stay clean.")
-    values = _config(wishes, Repository(root), policy.relative_to(root).as_posix(), train, sealed)
+    values = _config(wishes, repository, policy.relative_to(root).as_posix(), train, sealed)
     values |= {"harness_root": str(harness), "state_dir": str(out.parent / values["campaign_id"])}
     config = Config.parse(values, "The config")
     check_places(config, Laboratory.of(config, lambda event: None))
@@ -72,7 +74,7 @@ def write_starter(wishes: Wishes) -> Written:
     return Written(out, len(train), pack, len(sealed))
 
 
-def _split(harness: Path) -> tuple[list[str], list[str]]:
+def _split(harness: Path, spent: set[str]) -> tuple[list[str], list[str]]:
     """Where there are enough, half are kept back. Their content picks which, not their names."""
     harness_digest(harness)
     names = [Path(each.path).relative_to(harness).as_posix() for each in find_tasks([harness])]
@@ -85,10 +87,10 @@ def _split(harness: Path) -> tuple[list[str], list[str]]:
     for name in names:
         if (twin := by_content.setdefault(folder_digest(harness / name), name)) != name:
             raise UsageError(f"The tasks {twin} and {name} are the same. Remove one.")
-    if len(names) < 2 * FEWEST_TASKS:
+    sealed = {by_content[digest] for digest in sorted(by_content)[1::2] if digest not in spent}
+    if len(sealed) < FEWEST_TASKS:
         return names, []
-    shuffled = [name for _, name in sorted(by_content.items())]
-    return sorted(shuffled[::2]), sorted(shuffled[1::2])
+    return sorted(set(names) - sealed), sorted(sealed)
 
 
 def _free_folder(*checkouts: Path) -> Path:

@@ -13,11 +13,12 @@ from tests.experiments.world import GOOD, outcome, read
 from tests.helpers import gsb
 
 KEY = "sk-tau2-5d1e90c4a7b3f268"
-TRAIN = ("create_task_1", "update_task_1")
-SEALED = ("create_task_1_with_env_assertions", "impossible_task_1")
+TRAIN = ("create_task_1", "impossible_task_1")
+SEALED = ("update_task_1", "update_task_with_initialization_actions")
 ACTIONS = {
     "delete": ("transfer_to_human_agents", {"summary": "It cannot be done."}),
     "important meeting": ("create_task", {"user_id": "user_1", "title": "Important Meeting"}),
+    "task_2": ("update_task_status", {"task_id": "task_2", "status": "completed"}),
     "completed": ("update_task_status", {"task_id": "task_1", "status": "completed"}),
 }
 
@@ -74,6 +75,7 @@ async def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeyp
     def change(values):
         values["train_plan"]["assay_config"] = {"schema": "crucible.tau2-assay.v1", **assay}
         values["train_plan"]["tasks"] = [{"task_id": name} for name in TRAIN]
+        values["train_plan"]["promotion"]["minimum_families"] = 1
         values["limits"]["max_wall_seconds"] = 3600
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

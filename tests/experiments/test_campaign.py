@@ -247,6 +247,11 @@ async def test_a_bad_pack_is_refused_unspent(world, task, said):
     assert not list(world.repo.glob(".git/crucible/sealed-packs/*"))
 
 
+async def test_a_pack_that_the_producer_could_read_is_refused(world):
+    with pytest.raises(UsageError, match="the producer saw it"):
+        await seal(world.kept, world.repo / "seen.json", print)
+
+
 async def test_a_seal_killed_after_its_claim_is_orphaned_and_runs_nothing_again(world):
     pack = world.pack("easy-c", "easy-d")
     killed_before("baseline.raw.json", "seal", "--attempt", world.kept, "--pack", pack)

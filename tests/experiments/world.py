@@ -22,8 +22,9 @@ class World:
     def __init__(self, folder, model):
         self.folder, self.model, self.is_down = folder, model, True
         self.repo = make_repo(folder / "repo", {"policy.md": "Work.\n", "evaluator/x": "1\n"})
+        (self.repo / "seen.json").write_text('[{"task_id": "hard-a"}, {"task_id": "hard-b"}]\n')
         (self.repo / "past").write_text(MARKER)
-        for command in (["add", "past"], ["commit", "-m", "Add"], ["rm", "past"]):
+        for command in (["add", "-A"], ["commit", "-m", "Add"], ["rm", "past"]):
             git(self.repo, *command)
         git(self.repo, "commit", "-m", "Remove")
         files = {path: text for name in TASKS for path, text in task_files(name).items()}
