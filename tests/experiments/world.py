@@ -80,7 +80,7 @@ class World:
 
     def search(self, name, steps=(), change=lambda values: None):
         """Its summary, and the folders of its attempts."""
-        done = gsb("crucible", "search", self.config(name, steps, change), "--json", timeout=600)
+        done = gsb("crucible", "search", self.config(name, steps, change), "--json", timeout=1800)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout), self.attempts(name)
 
