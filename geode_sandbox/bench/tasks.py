@@ -107,6 +107,8 @@ class _Reader:
         except tomllib.TOMLDecodeError as error:
             raise Malformed(f"task.toml is not valid TOML: {error}.") from error
         self._layout = self._lay_out(folder.path("environment"), self._file.environment)
+        if not folder.text("task.toml").strip():
+            self._layout.notes.append("Its task.toml is empty, so it has Harbor's defaults.")
 
     def task(self) -> Task:
         file, is_oracle = self._file, self._settings.agent == "oracle"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -25,6 +26,7 @@ OUR_BASE = "geode-sandbox/base"
 """A Dockerfile's name for our own base image, whose real tag changes with our version."""
 
 _MAX_DOCKERFILE = 2**20
+_NOT_UNDERSTOOD = re.compile("unknown (instruction|flag)|requires BuildKit|<<", re.I)
 
 
 class BuildFailed(GeodeError):
@@ -126,14 +128,6 @@ def _build(
             run_program(command, report)
         except ProgramFailed as error:
             hint = ""
-            if needs_buildkit(text) and not _has_buildkit(engine):
-                hint = " It uses BuildKit's syntax, so install Docker's buildx plug-in."
+            if needs_buildkit(text) and _NOT_UNDERSTOOD.search(str(error)):
+                hint = " Its syntax needs BuildKit: Docker 23 or newer, with the buildx plug-in."
             raise BuildFailed(f"The image did not build.{hint} Its log ends:\n{error}") from error
-
-
-def _has_buildkit(engine: Engine) -> bool:
-    try:
-        run_program(engine.command("buildx", "version"), lambda _: None)
-    except ProgramFailed:
-        return False
-    return os.environ.get("DOCKER_BUILDKIT") != "0"

@@ -5,6 +5,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
+from geode_sandbox.guest.places import PROXY_PORT
 from geode_sandbox.sandbox.egress import dialing
 from tests.bench.making import make_task, outcomes, run
 
@@ -30,16 +31,19 @@ def allowing(*hosts):
     return f'network_mode = "allowlist"\nallowed_hosts = {list(hosts)}'
 
 
-async def test_each_phase_has_its_own_hosts(home, tmp_path, port, monkeypatch):
+async def test_each_phase_has_its_own_hosts_and_connections(home, tmp_path, port, monkeypatch):
     monkeypatch.setattr(dialing, "is_public", lambda address: True)
     one, two = f"one.test:{port}", f"two.test:{port}"
     probe = f"for host in {one} {two}; do wget -qO- http://$host/; echo $?; done >>/seen"
+    connect = f"printf 'CONNECT {one} HTTP/1.1\\r\\nHost: {one}\\r\\n\\r\\n'; sleep 600"
+    hold = f"({connect}) | (nc 127.0.0.1 {PROXY_PORT} >/held; echo cut >>/held) &"
+    wait = "until grep -q {} /held; do sleep 0.01; done".format
     make_task(
         tmp_path / "tasks/phases",
-        f'{probe}; [ "$(xargs </seen)" = "0 1 1 0" ]',
-        toml=f"[agent]\n{allowing(one)}\n[verifier]\n{allowing(two)}",
+        f'{wait("cut")}; {probe}; [ "$(xargs </seen)" = "0 1 1 0" ]',
+        toml=f"[agent]\n{allowing(one)}\n[verifier]\ntimeout_sec = 60\n{allowing(two)}",
         environment="allow_internet = false",
-        solve=probe,
+        solve=f"{probe}; {hold} {wait(200)}",
     )
 
     trials = await run(tmp_path)

@@ -265,6 +265,19 @@ networks: {{front: , back: }}
     assert leftovers() == []
 
 
+async def test_an_allowed_mount_is_the_hosts_folder_and_its_changes_are_recorded(home, tmp_path):
+    (tmp_path / "lent/inner").mkdir(parents=True)
+    lend = f"services: {{main: {{volumes: ['{tmp_path}/lent:/lent']}}}}"
+    files = {"environment/docker-compose.yaml": lend}
+    make_task(tmp_path / "tasks/mounts", solve="touch /lent/inner/made", files=files)
+
+    [trial] = (await run(tmp_path, allow_mounts=True)).values()
+
+    assert (tmp_path / "lent/inner/made").exists()
+    receipts = read_receipts(tmp_path / "job" / trial.name)
+    assert "/lent/inner/made" in [change["path"] for each in receipts for change in each["changes"]]
+
+
 async def test_a_passed_variable_reaches_only_its_phase_and_no_file(home, tmp_path):
     key = "sk-0123456789abcdef"
     make_task(
