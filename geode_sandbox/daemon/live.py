@@ -1,6 +1,7 @@
 """The sessions whose containers are running. Each has a task that owns it."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
@@ -11,6 +12,9 @@ from geode_sandbox.daemon.logs import log, log_failure
 from geode_sandbox.supervisor.session import Session
 
 Opening = Callable[[], AbstractAsyncContextManager[Session]]
+
+# A closed session is a cycle that holds a TLS context, whose size the collector cannot see.
+_COLLECT_EVERY = 4
 
 
 class _Live:
@@ -45,6 +49,7 @@ class LiveSessions:
         self._settings = settings
         self._live: dict[str, _Live] = {}
         """The one that has been idle longest comes first."""
+        self._closed = 0
 
     def __len__(self) -> int:
         return len(self._live)
@@ -106,3 +111,6 @@ class LiveSessions:
         live.session.cancel()
         if live.idle:
             live.idle.cancel()
+        self._closed += 1
+        if self._closed % _COLLECT_EVERY == 0:
+            gc.collect()

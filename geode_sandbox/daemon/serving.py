@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import os
 import resource
 import signal
@@ -40,6 +41,7 @@ async def serve(configure: Configure) -> None:
     _make_room()
     with _the_only_daemon():
         await check_readiness(terms)
+        gc.freeze()  # Later collections need not walk the libraries.
         daemon, signals = Daemon(settings, terms), _signals()
         # The listeners outlast the daemon's work, so that every waiting client gets its reply.
         async with daemon.hosting.pool, _runner(daemon, guard) as runner, AsyncExitStack() as parts:
