@@ -1,12 +1,16 @@
 """Starting, going idle, reloading, draining and crashing. Each test has a daemon of its own."""
 
+import asyncio
+import re
 import signal
+from pathlib import Path
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx2
 
+from geode_sandbox.supervisor.daemon_client import ask_daemon
 from tests.cli.commands import PATIENCE, own_containers, wait_for
 from tests.daemon.running import serving
 from tests.helpers import docker, gsb, write_replay
@@ -122,21 +126,31 @@ def test_a_turn_that_outlasts_the_drain_goes_on_after_the_next_start(home, tmp_p
         assert api.get(f"{session}/receipts")["receipts"][-1]["output"] == "x\n"
 
 
-def test_tls_a_deep_state_folder_and_a_second_daemon(home, tmp_path, monkeypatch):
+def test_the_locked_down_example_serves_tls_from_a_deep_folder_and_alone(
+    home, tmp_path, monkeypatch
+):
     deep = tmp_path / ("deep" * 30)
-    deep.mkdir()
+    (deep / "tls").mkdir(parents=True)
     monkeypatch.setenv("GEODE_SANDBOX_HOME", str(deep))
-    request = "req -x509 -newkey ed25519 -nodes -keyout k -out c -subj /CN=t -addext"
+    page = (Path(__file__).parents[2] / "docs" / "daemon.md").read_text()
+    config, policy = re.findall(r"```toml\n(.*?)```", page.partition("locked-down")[2], re.S)
+    (deep / "service.toml").write_text(policy)
+    (deep / "config.toml").write_text(config)
+    request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=t -addext"
     command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(command, cwd=deep, check=True, capture_output=True)
-    with serving(config='[daemon]\ntls_cert = "c"\ntls_key = "k"') as api:
-        trust = ssl.create_default_context(cafile=deep / "c")
-        assert api.url.startswith("https://")
-        assert httpx2.get(f"{api.url}/healthz", verify=trust, trust_env=False).is_success
-        assert "ANTHROPIC_API_KEY" in api.logged("no_model")[0]["error"]
-        assert "no policy" in gsb("run", "x", "-m", "local/m", "--policy", "absent").stderr
-        assert api.logged("request")[-1]["from"] == "socket"
-        second = gsb("serve")
+    subprocess.run(command, cwd=deep / "tls", check=True, capture_output=True)
+    options = "--repo", f"app={tmp_path}", "--pool", 0
+    assert "ANTHROPIC_API_KEY" in gsb("serve", "--http", "127.0.0.1:0", *options).stderr
+    # With no model named, it starts without a key, and serves commands.
+    with serving(*options, config=config.replace("model =", "# model =")) as api:
+        trust = ssl.create_default_context(cafile=deep / "tls" / "cert.pem")
+        with httpx2.Client(base_url=api.url, verify=trust, trust_env=False) as client:
+            headers = {"Authorization": f"Bearer {api.token}", "Host": "agent.example.org"}
+            assert api.url.startswith("https://")
+            assert client.get("/v1/sessions", headers=headers).json() == {"sessions": []}
+        assert api.logged("started")[0]["tools"]["ask"] == ["bash"]
+        assert asyncio.run(ask_daemon("GET", "/healthz")) == {"status": "ok"}
+        second = gsb("serve", "--http", "127.0.0.1:0", *options)
         assert (second.returncode, "already running" in second.stderr) == (2, True)
         api.stop()
     assert not (deep / "state" / "daemon.sock").exists()

@@ -1,0 +1,62 @@
+"""The daemon without HTTP, as a messenger or a job uses it."""
+
+from contextlib import asynccontextmanager
+
+import pytest
+
+from geode_sandbox import Session
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.daemon.configuring import configure
+from geode_sandbox.daemon.daemon import Daemon
+from geode_sandbox.daemon.errors import Forbidden
+from geode_sandbox.daemon.requests import TurnRequest
+from geode_sandbox.daemon.turns import MAX_TRIES
+from tests.helpers import containers_of, docker
+
+
+@pytest.fixture
+def make(home, puppet):
+    def make(**settings):
+        options = {"model": puppet.spec, "base_url": puppet.url, "judge": "none"}
+        return Daemon(*configure({"allow_tools": ["bash"], **settings}, options))
+
+    return make
+
+
+@asynccontextmanager
+async def running(daemon):
+    async with daemon.hosting.pool, daemon.running():
+        yield lambda session, prompt, **more: daemon.turns.run(
+            TurnRequest(session=session, prompt=prompt, **more)
+        )
+
+
+async def test_sessions_are_made_at_first_use_and_the_longest_idle_makes_room(make):
+    async with running(make(live_sessions=1)) as run:
+        await run("one", "$ echo kept > f")
+        assert (await run("two", "Tools?", tools=["grep"], stays=False, keep=False)).answer == "grep"
+        assert containers_of("two") == []
+        docker("rm", "--force", "--volumes", *containers_of("one"))
+        assert (await run("one", "$ cat f")).answer.startswith("kept")
+        assert (await run("one", "hang", time_budget=0.2)).status == "time_budget_expired"
+        with pytest.raises(Forbidden):
+            await run("three", "Tools?", tools=["git"])
+
+
+async def test_a_session_that_is_not_the_daemons_is_not_taken_over(make):
+    async with Session.open(id="mine"), running(make()) as run:
+        with pytest.raises(UsageError, match="already a session"):
+            await run("mine", "Hello")
+
+
+async def test_a_stored_turn_runs_at_the_next_start_unless_it_keeps_killing_the_daemon(make, puppet):
+    ledger = make().ledger
+    for name, tries in (("lost", MAX_TRIES - 1), ("fatal", MAX_TRIES)):
+        ledger.accept(request := TurnRequest(session=name, prompt=f"$ echo {name}", id="t"))
+        for _ in range(tries):
+            ledger.begin(request, 0)
+    async with running(make()) as run:
+        assert (await run("lost", "$ echo lost", id="t")).answer == "lost\n"
+        with pytest.raises(GeodeError, match="given up"):
+            await run("fatal", "$ echo fatal", id="t")
+    assert (len(puppet.heard("$ echo lost")), puppet.heard("$ echo fatal")) == (1, [])
