@@ -18,7 +18,7 @@ from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
-from geode_sandbox.cli.serve import serve
+from geode_sandbox.cli.serve import serve, stop
 from geode_sandbox.cli.view import view
 from geode_sandbox.core.errors import GeodeError
 
@@ -74,6 +74,7 @@ app.command()(trust.trust)
 app.add_typer(images, name="images")
 app.command()(doctor)
 app.command()(serve)
+app.command()(stop)
 app.add_typer(crucible, name="crucible")
 
 

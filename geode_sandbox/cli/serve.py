@@ -1,10 +1,11 @@
-"""serve."""
+"""serve and stop."""
 
 from typing import Annotated, Any
 
 from typer import Option
 
 from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import say
 from geode_sandbox.core.errors import UsageError
 
 
@@ -48,6 +49,19 @@ def serve(
     changes = {"http": http, "policy": policy, "pool": pool, "repos": _repos(repo or [])}
     lists = {"allow_tools": allow_tool, "approvers": approver}
     asyncio.run(serving.serve(lambda: configure({**changes, **lists}, chosen)))
+
+
+def stop(session: o.SessionName = None) -> None:
+    """Have the daemon cancel a session's turns and stop its container. Nothing is removed."""
+    import asyncio
+
+    from geode_sandbox.supervisor.daemon_client import ask_daemon
+    from geode_sandbox.supervisor.records import Records
+
+    name = Records.find(session).record.id
+    for action in ("cancel", "stop"):
+        asyncio.run(ask_daemon("POST", f"/v1/sessions/{name}/{action}"))
+    say(f"Session {name} is stopped.")
 
 
 def _repos(pairs: list[str]) -> dict[str, str]:

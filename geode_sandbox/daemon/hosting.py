@@ -137,7 +137,7 @@ class Hosting:
 
 def no_session(name: str) -> NotFound:
     return NotFound(
-        f"The daemon has no session {one_line(name, 80)!r}. POST /v1/sessions makes one."
+        f"The daemon has no session {one_line(name, 80)!r}. GET /v1/sessions lists its own."
     )
 
 

@@ -102,7 +102,7 @@ def _absolute(path: str) -> str:
 
 
 class RemoteSession:
-    id: str
+    id = ""
     last_run: RunResult
 
     def __init__(
@@ -188,8 +188,8 @@ class RemoteSession:
                 self._hear(kind, data)
             raise DaemonLost("The daemon has stopped.")
         except DaemonLost as error:
-            remedy = "`geode-sandbox resume` goes on with the session."
-            self._replies.put_nowait(DaemonLost(f"{error} {remedy}"))
+            remedy = f"To go on without it: geode-sandbox resume {self.id}" if self.id else ""
+            self._replies.put_nowait(DaemonLost(f"{error} {remedy}".strip()))
         except Exception as error:  # noqa: BLE001  Whoever waits for a reply raises it.
             self._replies.put_nowait(error)
 

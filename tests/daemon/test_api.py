@@ -36,7 +36,8 @@ def test_a_session_from_its_making_to_its_removal(api):
     )
     assert api.get(session) in api.get("/v1/sessions")["sessions"]
 
-    assert api.http.post(f"{session}/stop").status_code == 204
+    assert "geode-sandbox stop" in gsb("rm", name_of(session)).stderr
+    assert gsb("stop", name_of(session)[:8]).returncode == 0
     assert (api.get(session)["live"], containers_of(name_of(session), running=True)) == (False, [])
     assert api.turn(session, "$ cat a.txt")["answer"].startswith("one\ntwo\n")
 

@@ -3,10 +3,10 @@
 import asyncio
 import re
 import signal
-from pathlib import Path
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx2
 

@@ -34,7 +34,9 @@ async def running(daemon):
 async def test_sessions_are_made_at_first_use_and_the_longest_idle_makes_room(make):
     async with running(make(live_sessions=1)) as run:
         await run("one", "$ echo kept > f")
-        assert (await run("two", "Tools?", tools=["grep"], stays=False, keep=False)).answer == "grep"
+        assert (
+            await run("two", "Tools?", tools=["grep"], stays=False, keep=False)
+        ).answer == "grep"
         assert containers_of("two") == []
         docker("rm", "--force", "--volumes", *containers_of("one"))
         assert (await run("one", "$ cat f")).answer.startswith("kept")
@@ -49,7 +51,9 @@ async def test_a_session_that_is_not_the_daemons_is_not_taken_over(make):
             await run("mine", "Hello")
 
 
-async def test_a_stored_turn_runs_at_the_next_start_unless_it_keeps_killing_the_daemon(make, puppet):
+async def test_a_stored_turn_runs_at_the_next_start_unless_it_keeps_killing_the_daemon(
+    make, puppet
+):
     ledger = make().ledger
     for name, tries in (("lost", MAX_TRIES - 1), ("fatal", MAX_TRIES)):
         ledger.accept(request := TurnRequest(session=name, prompt=f"$ echo {name}", id="t"))

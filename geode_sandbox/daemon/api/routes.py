@@ -75,7 +75,7 @@ async def remove_session(asking: Asking) -> web.Response:
 
 async def stop_session(asking: Asking) -> web.Response:
     """Stop its container now. The next turn starts it again."""
-    await asking.daemon.stop_session(_ours(asking).record.id)
+    await asking.daemon.stop_session(asking.session().record.id)
     return web.Response(status=204)
 
 
