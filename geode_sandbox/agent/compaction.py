@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from geode_sandbox.agent.asking import Asker
 from geode_sandbox.agent.conversation import CHARACTERS_PER_TOKEN, Conversation, tokens_in
+from geode_sandbox.agent.prompt import guides_in
 from geode_sandbox.core.events import Notice, Working
 from geode_sandbox.core.messages import AssistantMessage, Message, ToolResults, UserMessage
 from geode_sandbox.core.text import cut, labelled
@@ -156,6 +157,9 @@ class Compactor:
             earlier = state.window.opening.partition("</summary>")[0].partition("<summary>")[2]
             summary = f"{earlier.replace(_NO_SUMMARY, '').strip()}\n\n{_NO_SUMMARY}".strip()
         parts = ["The conversation so far was too long to keep.", labelled("summary", summary)]
+        guides = guides_in(messages[:start])
+        if tokens_in(guides) <= self._sizes.compact_at // 8:
+            parts += (guide.text for guide in guides)
         prompt = messages[state.turn.prompt_at]
         if state.turn.prompt_at < start and isinstance(prompt, UserMessage):
             parts.append(f"The user's latest request, word for word:\n{prompt.text}")

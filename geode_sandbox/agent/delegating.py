@@ -110,12 +110,13 @@ def _child_turn(
     left, max_rounds = parent.budgets.seconds_left(), parent.budgets.limits.max_rounds
     seconds = CHILD_SECONDS if left is None else max(0.001, min(CHILD_SECONDS, left))
     purse = _Allowance(parent.budgets.purse.conversation, parent.budgets.purse.budget, emit)
+    plan = child_plan(parent.plan, role)
     turn = replace(
         parent,
         conversation=conversation,
         model=model,
-        plan=child_plan(parent.plan, role),
-        briefing=parent.briefing.for_child(role),
+        plan=plan,
+        briefing=parent.briefing.for_child(role, plan.tools),
         budgets=Budgets(Limits(max_rounds, seconds), conversation, purse),
         verifier=Verifier(parent.executor, Hooks()),
         emit=emit,

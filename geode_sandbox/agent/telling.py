@@ -40,7 +40,9 @@ def tool_result(call: ToolCall, result: CallResult) -> ToolResult:
 
 def no_result(tool: str) -> CallResult:
     effect = (
-        "Its helpers' changes are still in place" if tool == "delegate" else "It changed nothing"
+        "Its helpers' changes are still in place"
+        if tool in ("delegate", "use_skill")
+        else "It changed nothing"
     )
     return CallResult(
         "error", f"The session was interrupted before this call had a result. {effect}."

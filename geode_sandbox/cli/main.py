@@ -16,6 +16,7 @@ from geode_sandbox.cli.chat.command import chat
 from geode_sandbox.cli.crucible import app as crucible
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
+from geode_sandbox.cli.knowledge import memory, prompt, skills
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
 from geode_sandbox.cli.serve import serve, stop
@@ -71,6 +72,9 @@ app.add_typer(audit.app, name="audit")
 app.add_typer(policies.app, name="policy")
 app.add_typer(secrets.app, name="secret")
 app.command()(trust.trust)
+app.command()(prompt)
+app.add_typer(memory, name="memory")
+app.command()(skills)
 app.add_typer(images, name="images")
 app.command()(doctor)
 app.command()(serve)

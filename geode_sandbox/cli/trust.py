@@ -1,4 +1,4 @@
-"""trust: let a project's own config narrow the policy."""
+"""trust: let a project's own files narrow the policy and reach the system prompt."""
 
 import os
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def trust(
     policy: o.PolicyName = None,
     json: o.Json = False,
 ) -> None:
-    """Let a project's .geode-sandbox folder, as it is now, narrow the policy."""
+    """Trust a project's config, guides, notes and skills, as they are now."""
     if revoke + show_all + dry_run > 1 or (show_all and folder):
         raise UsageError("Give only one of --revoke, --dry-run and --list, and no DIR with --list.")
     if folder == "":
@@ -38,25 +38,39 @@ def trust(
 def _grant(repo: Path, policy_name: str | None, dry_run: bool, json: bool) -> None:
     from geode_sandbox.config.narrowing import narrow
     from geode_sandbox.config.project import CONFIG, project_policy, project_servers
-    from geode_sandbox.config.project_folder import FOLDER, read_project_folder
+    from geode_sandbox.config.project_folder import (
+        FOLDER,
+        ProjectFolder,
+        read_project_folder,
+        read_prompt_files,
+    )
     from geode_sandbox.config.trust import grant
     from geode_sandbox.supervisor.options import choose_policy
 
-    if not os.path.lexists(repo / FOLDER):
-        raise UsageError(f"{repo} has no {FOLDER} folder to trust. Its config goes in {CONFIG}.")
-    folder, policy = read_project_folder(repo), choose_policy(policy_name)
+    has_folder = os.path.lexists(repo / FOLDER)
+    folder = read_project_folder(repo) if has_folder else ProjectFolder({}, "")
+    prompt, policy = read_prompt_files(repo), choose_policy(policy_name)
+    if not has_folder and not prompt.files:
+        raise UsageError(
+            f"{repo} has no {FOLDER} folder, GEODE.md or AGENTS.md to trust, and a symlink is not "
+            f"followed. Its config goes in {CONFIG}."
+        )
+    for_model = sorted(path for path in prompt.files if path != CONFIG)
     result, ignored = narrow(policy, project_policy(repo, folder))
     changes = list(_changes(policy.model_dump(), result.model_dump()))
     servers = {name: each.summary for name, each in project_servers(repo, folder).items()}
     if not dry_run:
-        grant(repo, folder.digest)
+        grant(repo, folder.digest, prompt.digest)
     if json:
         effect: dict[str, Any]
         effect = {"files": sorted(folder.files), "changes": changes, "ignored": ignored}
         effect |= {"mcp_servers": servers} if servers else {}
+        effect["for_model"] = for_model
         print_json({"path": str(repo), "trusted": not dry_run, "digest": folder.digest, **effect})
         return
-    say(one_line(f"{repo / FOLDER} holds {counted(len(folder.files), 'file')}."))
+    say(one_line(f"{repo} has {counted(len(prompt.files), 'file')} to trust."))
+    if for_model:
+        say("\n  ".join(["A model may take these as your own word:", *map(one_line, for_model)]))
     say("It narrows the policy:" if changes else "It changes nothing in the policy.")
     for change in changes:
         say(one_line(f"  {change['key']}: {_described(**change)}"))
@@ -64,7 +78,7 @@ def _grant(repo: Path, policy_name: str | None, dry_run: bool, json: bool) -> No
         say(one_line(f"Ignored, since it would widen the policy: {', '.join(ignored)}."))
     for name, summary in servers.items():
         say(one_line(f"It adds the MCP server {name}: {summary}"))
-    say("Nothing was stored." if dry_run else "Trusted, until anything in that folder changes.")
+    say("Nothing was stored." if dry_run else "Trusted, until any of that changes.")
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any], lead: str = "") -> Iterator[dict[str, Any]]:
@@ -98,12 +112,15 @@ def _revoke(repo: Path, json: bool) -> None:
 
 def _list(json: bool) -> None:
     from geode_sandbox.config.project import unchanged_folder
-    from geode_sandbox.config.trust import trusted_projects
+    from geode_sandbox.config.project_folder import read_prompt_files
+    from geode_sandbox.config.trust import trusted_projects, trusted_prompts
 
-    states = {
-        path: "trusted" if unchanged_folder(Path(path), digest) else "changed"
-        for path, digest in sorted(trusted_projects().items())
-    }
+    def state_of(path: str, digest: str) -> str:
+        if unchanged_folder(Path(path), trusted_prompts().get(path, ""), read_prompt_files):
+            return "trusted"
+        return "policy-only" if unchanged_folder(Path(path), digest) else "changed"
+
+    states = {path: state_of(path, digest) for path, digest in sorted(trusted_projects().items())}
     if json:
         print_json([{"path": path, "status": state} for path, state in states.items()])
     elif states:

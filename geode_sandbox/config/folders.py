@@ -18,7 +18,7 @@ def state_folder() -> Path:
 
 
 def shipped(name: str) -> Path:
-    """`images` or `policies`: inside the package in a wheel, beside it in a checkout."""
+    """`images`, `policies` or `skills`: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 

@@ -60,9 +60,11 @@ def ignored_project_files(repo: Path) -> list[Path]:
     return [repo / name for name in _MISPLACED if os.path.lexists(repo / name)]
 
 
-def unchanged_folder(repo: Path, digest: str) -> ProjectFolder | None:
+def unchanged_folder(
+    repo: Path, digest: str, read: Callable[[Path], ProjectFolder] = read_project_folder
+) -> ProjectFolder | None:
     try:
-        folder = read_project_folder(repo)
+        folder = read(repo)
     except UsageError:  # It could be read when it was trusted.
         return None
     return folder if folder.digest == digest else None

@@ -1,8 +1,9 @@
-"""Reads a repo's `.geode-sandbox` folder, which whoever wrote the repo controls."""
+"""Reads a repo's `.geode-sandbox` folder and its guides, which whoever wrote the repo controls."""
 
 import hashlib
 import os
 import stat
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,16 +25,35 @@ class ProjectFolder(NamedTuple):
 
 
 def read_project_folder(repo: Path) -> ProjectFolder:
-    reader = _Reader(repo)
-    reader.visit(None, str(repo / FOLDER), "")
+    return read_folder(repo / FOLDER)
+
+
+def read_folder(top: Path, skips: Callable[[str], bool] = lambda _: False) -> ProjectFolder:
+    reader = _Reader(top, skips)
+    reader.visit(None, str(top), "")
     return ProjectFolder(reader.files, reader.hash.hexdigest())
 
 
+def is_guide(path: str) -> bool:
+    return path.lower() in ("geode.md", "agents.md")
+
+
+def read_prompt_files(repo: Path) -> ProjectFolder:
+    """The guides and the folder, by their paths from the repo. A link is not a guide."""
+
+    def skips(path: str) -> bool:
+        if is_guide(path):
+            return os.path.islink(repo / path) or not os.path.isfile(repo / path)
+        return path.partition("/")[0] != FOLDER
+
+    return read_folder(repo, skips)
+
+
 class _Reader:
-    def __init__(self, repo: Path) -> None:
+    def __init__(self, top: Path, skips: Callable[[str], bool]) -> None:
         self.files: dict[str, bytes] = {}
         self.hash = hashlib.sha256()
-        self._top = repo / FOLDER
+        self._top, self._skips = top, skips
         self._entries, self._room = 0, MAX_BYTES
 
     def visit(self, parent: int | None, name: str, path: str) -> None:
@@ -61,7 +81,8 @@ class _Reader:
         if stat.S_ISDIR(mode):
             self.hash.update(os.fsencode(f"{path}/\0"))
             for name in sorted(os.listdir(descriptor)):
-                self.visit(descriptor, name, os.path.join(path, name))
+                if not self._skips(inner := os.path.join(path, name)):
+                    self.visit(descriptor, name, inner)
             return
         with open(descriptor, "rb", closefd=False) as file:
             data = self.files[path] = file.read(self._room + 1)
@@ -71,4 +92,6 @@ class _Reader:
         self.hash.update(os.fsencode(f"{path}\0{mode & stat.S_IXUSR}\0{len(data)}\0") + data)
 
     def _too_large(self, limit: str) -> UsageError:
-        return UsageError(f"{self._top} holds more than {limit}. Move the bulk of it elsewhere.")
+        return UsageError(
+            f"What is read of {self._top} is more than {limit}. Move the bulk of it elsewhere."
+        )

@@ -1,4 +1,9 @@
-"""Which projects' `.geode-sandbox` folders the operator has trusted, and with what content."""
+"""Which projects the operator has trusted, and with what content.
+
+A grant has two digests. That of the `.geode-sandbox` folder lets its config narrow the policy. That
+of the folder and the guides together lets them into the system prompt. So an edit to AGENTS.md
+never widens a policy, and a grant that has only the first puts nothing in a prompt.
+"""
 
 import json
 import os
@@ -10,39 +15,38 @@ from geode_sandbox.core.errors import StorageError
 
 _VERSION = 1
 
+Digests = dict[str, str]
+"""By the project's resolved path."""
 
-def trusted_projects() -> dict[str, str]:
-    """The digest that was trusted, by the project's resolved path."""
-    data = read_private(_path())
-    try:
-        stored = {"version": _VERSION, "projects": {}} if data is None else json.loads(data)
-    except ValueError:
-        stored = None
-    match stored:
-        case {"version": version, "projects": dict(projects)} if version == _VERSION:
-            return projects
-    raise StorageError(
-        f"{_path()} is damaged, or was written by a newer geode-sandbox. Upgrade, or remove it and "
-        "run `geode-sandbox trust` in each project again."
-    )
+
+def trusted_projects() -> Digests:
+    return _load()[0]
+
+
+def trusted_prompts() -> Digests:
+    return _load()[1]
 
 
 def trusted_digest(repo: Path) -> str | None:
     return trusted_projects().get(os.path.realpath(repo))
 
 
-def grant(repo: Path, digest: str) -> None:
+def grant(repo: Path, digest: str, prompt_digest: str = "") -> None:
+    path = os.path.realpath(repo)
     with changing(_path()):
-        _store(trusted_projects() | {os.path.realpath(repo): digest})
+        projects, prompts = _load()
+        _store(projects | {path: digest}, prompts | {path: prompt_digest})
 
 
 def revoke(repo: Path) -> bool:
     """False if it was not trusted."""
+    path = os.path.realpath(repo)
     with changing(_path()):
-        projects = trusted_projects()
-        if projects.pop(os.path.realpath(repo), None) is None:
+        projects, prompts = _load()
+        if projects.pop(path, None) is None:
             return False
-        _store(projects)
+        prompts.pop(path, None)
+        _store(projects, prompts)
     return True
 
 
@@ -50,6 +54,22 @@ def _path() -> Path:
     return config_folder() / "trust.json"
 
 
-def _store(projects: dict[str, str]) -> None:
-    text = json.dumps({"version": _VERSION, "projects": projects}, indent=2, sort_keys=True)
-    replace_private(_path(), f"{text}\n".encode())
+def _load() -> tuple[Digests, Digests]:
+    data = read_private(_path())
+    try:
+        stored = {"version": _VERSION, "projects": {}} if data is None else json.loads(data)
+    except ValueError:
+        stored = None
+    match stored:
+        case {"version": version, "projects": dict(projects), **rest} if version == _VERSION:
+            if isinstance(prompts := rest.get("prompts", {}), dict):
+                return projects, prompts
+    raise StorageError(
+        f"{_path()} is damaged, or was written by a newer geode-sandbox. Upgrade, or remove it and "
+        "run `geode-sandbox trust` in each project again."
+    )
+
+
+def _store(projects: Digests, prompts: Digests) -> None:
+    stored = {"version": _VERSION, "projects": projects, "prompts": prompts}
+    replace_private(_path(), f"{json.dumps(stored, indent=2, sort_keys=True)}\n".encode())

@@ -10,7 +10,8 @@ _ESCAPE_SEQUENCE = re.compile(
 _UNSAFE = "\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff"
 _IN_TEXT = re.compile(f"[{_UNSAFE}]")
 _IN_NAME = re.compile(f"[{_UNSAFE}\t\n\u2028\u2029]")
-_MAIN_ARGUMENTS = ("command", "argv", "args", "pattern", "path")
+_MAIN_ARGUMENTS = ("command", "argv", "args", "pattern", "url", "query", "task", "tasks", "path")
+_PLAIN_ARGUMENTS = ("action", "name", "arguments", "text", "keys")
 
 
 def printable(text: str) -> str:
@@ -39,9 +40,21 @@ def gist(arguments: dict[str, Any] | str, limit: int) -> str:
     if isinstance(arguments, str):
         return one_line(arguments, limit)
     main = next((arguments[name] for name in _MAIN_ARGUMENTS if name in arguments), None)
-    if main is None:
-        main = [f"{name}={value}" for name, value in arguments.items()]
+    if main is None or "action" in arguments:
+        main = [_argument(name, value) for name, value in arguments.items()]
     return one_line(" ".join(map(str, main)) if isinstance(main, list) else str(main), limit)
+
+
+def _argument(name: str, value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(each, dict) for each in value):  # A plan's tasks.
+        value = "; ".join(
+            " ".join(str(task[key]) for key in ("id", "name", "state") if key in task) or str(task)
+            for task in value
+        )
+        return f"{name} {value}"
+    if name in _PLAIN_ARGUMENTS:
+        return " ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return name if value is True else f"{name}={value}"
 
 
 def cut(text: str, limit: int) -> str:

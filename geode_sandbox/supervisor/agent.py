@@ -20,7 +20,7 @@ from geode_sandbox.core.events import Notice, Working
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Journal
-from geode_sandbox.supervisor.briefing import briefing_for
+from geode_sandbox.supervisor.briefing import Briefer
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.options import Options, checked_task
 from geode_sandbox.supervisor.records import Records
@@ -47,6 +47,7 @@ class Agent(Loop):
         self._executor, self._watchers, self._emit = executor, watchers, watchers.emit
         self._workshop, self._redactor = executor.recorder.workshop, records.log.redactor
         self._journal = self._workshop.journal
+        self._briefer = Briefer(records, self._workshop.policy, self._emit)
         self._one_turn_at_a_time = asyncio.Lock()
         self._turn: Turn | None = None
         self._has_run = False
@@ -225,7 +226,7 @@ class Agent(Loop):
             effort=options.effort,
             middleware=self._watchers.model_middleware,
             plan=plan,
-            briefing=briefing_for(self._records.record, self._workshop.policy, options),
+            briefing=self._briefer.briefing(options, plan.tools),
             executor=executor,
             budgets=Budgets(limits, conversation, Purse(conversation, options.budget, self._emit)),
             verifier=Verifier(

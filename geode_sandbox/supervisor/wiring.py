@@ -24,6 +24,7 @@ from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for
+from geode_sandbox.supervisor.skill_use import SessionSkills
 from geode_sandbox.supervisor.toolset import Toolset
 from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.tools.approvals import Approvals
@@ -34,6 +35,7 @@ from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.tracker import Tracker
 from geode_sandbox.tools.traffic import Traffic
+from geode_sandbox.tools.use_skill import Skills
 from geode_sandbox.tools.workshop import Workshop
 
 
@@ -79,6 +81,7 @@ class HostParts:
         environment = {**records.record.environment, **self.network.environment(), **options.env}
         toolset = Toolset(recorder, watchers.tools_for(options), self.roster, environment)
         agent = Agent(records, options, loader, toolset, executor, watchers)
+        workshop.give(SessionSkills(records.record, toolset, executor), Skills)
         workshop.give(agent, Loop)
         workshop.give(self.network)
         journal.note("session_opened", container=records.record.container)

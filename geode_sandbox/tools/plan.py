@@ -23,6 +23,7 @@ from geode_sandbox.tools.task_plan import TaskPlan
 from geode_sandbox.tools.terminal import TerminalTool
 from geode_sandbox.tools.tool import Tool
 from geode_sandbox.tools.transfers import Download, ReadBytes, Undo, Upload, WriteBytes
+from geode_sandbox.tools.use_skill import UseSkill
 from geode_sandbox.tools.web_fetch import WebFetch
 from geode_sandbox.tools.web_search import WebSearch
 from geode_sandbox.tools.workshop import Workshop
@@ -97,6 +98,7 @@ AGENT_TOOLS = Plan(
         WebSearch,
         Computer,
         TaskPlan,
+        UseSkill,
         Delegate,
     ]
 )

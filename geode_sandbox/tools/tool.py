@@ -157,7 +157,7 @@ class Tool(BaseModel):
                 + each["msg"].removeprefix("Value error, ")
                 for each in error.errors()[:5]
             )
-            takes = ", ".join(cls.model_fields)
+            takes = ", ".join(each.alias or name for name, each in cls.model_fields.items())
             raise BadArguments(f"{problems}. {cls.name} takes: {takes}.") from error
 
     def arguments(self) -> dict[str, Any]:

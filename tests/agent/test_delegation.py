@@ -28,7 +28,7 @@ async def test_a_child_has_a_fresh_conversation_and_a_subset_of_the_tools(start,
     session, mock = await start(*script, policy=policy, hooks=hooks)
     result = await session.run("Secret plan")
     parent, child, reviewer = (tools_of(mock.requests[number]) for number in (0, 1, 4))
-    assert (parent - child, child - parent) == ({"delegate", "plan"}, set())
+    assert (parent - child, child - parent) == ({"delegate", "plan", "use_skill"}, set())
     assert reviewer == {"read_file", "glob"}
     assert "Secret plan" not in json.dumps(mock.requests[1])
     assert "not available" in mock.results(2)[0] and "not available" in mock.results(5)[0]

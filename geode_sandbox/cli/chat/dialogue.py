@@ -13,6 +13,7 @@ from geode_sandbox.cli.driving import INTERRUPTED
 from geode_sandbox.cli.printing import duration, say
 from geode_sandbox.cli.progress import Progress
 from geode_sandbox.cli.summary import heading_for, money
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.text import counted, printable
 from geode_sandbox.store.checkpoints import Checkpoints
@@ -20,8 +21,11 @@ from geode_sandbox.supervisor.records import Records
 
 T = TypeVar("T")
 
+_HELD = "/held shows the answer. Then /release or /reject it."
 _NEXT = {
-    "external_verification_required": "/held shows the answer. Then /release or /reject it.",
+    "external_verification_required": _HELD,
+    "user_cancelled": "The last turn was stopped. /continue goes on.",
+    "interrupted": "The last turn was cut short. /continue goes on.",
     "max_rounds": "/continue goes on.",
     "time_budget_expired": "/continue goes on.",
     "model_action_required": "/continue tries again, and /model changes the model.",
@@ -54,6 +58,8 @@ class Dialogue:
         return LoopState.model_validate(stored or {})
 
     async def turn(self, message: str | None) -> None:
+        if self.state.turn.held:
+            raise UsageError(f"The last answer is held for review. {_HELD}")
         if message is not None:
             self.turn_starts.append(self.records.log.count)
         began = time.monotonic()
@@ -62,7 +68,8 @@ class Dialogue:
     async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """Work that `interrupt` can stop."""
         with self.busy():
-            task = self._work = asyncio.create_task(work)
+            task = asyncio.create_task(work)
+            self._work = task
             try:
                 return await task
             except asyncio.CancelledError:
@@ -102,5 +109,8 @@ class Dialogue:
             line((printable(result.error), colour))
         if result.verified and result.changed_tests:
             line(("The agent changed test files, so review them with /diff.", "yellow"))
-        if hint := _NEXT.get(result.status):
-            line((hint.format(id=self.session.id), "dim"))
+        self.advise(result.status)
+
+    def advise(self, status: str) -> None:
+        if hint := _NEXT.get(status):
+            self.view.line((hint.format(id=self.session.id), "yellow"))

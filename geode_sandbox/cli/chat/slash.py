@@ -10,16 +10,21 @@ from typing import NamedTuple
 from rich.table import Table
 from rich.text import Text
 
+from geode_sandbox.agent.endings import is_finished
 from geode_sandbox.cli import changes, sessions
 from geode_sandbox.cli.chat.dialogue import Dialogue
 from geode_sandbox.cli.chat.keyboard import KEYS
 from geode_sandbox.cli.printing import say
 from geode_sandbox.cli.summary import money
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.skill_files import Skill
 from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.core.text import one_line
+from geode_sandbox.core.text import labelled, one_line
+from geode_sandbox.supervisor.memory import remember
 from geode_sandbox.supervisor.restoring import shortfalls
+from geode_sandbox.supervisor.skills import skills_of
 
 # A path such as /etc/hosts starts a message, not a command.
 _COMMAND = re.compile(r"/([\w.?-]*)(?:\s+(.*))?", re.DOTALL)
@@ -48,7 +53,29 @@ async def obey(chat: Dialogue, message: str) -> None:
 
 
 def commands(chat: Dialogue) -> dict[str, Command]:
-    return _COMMANDS
+    """A skill cannot take the name of one of ours."""
+    record = chat.records.record
+    if Policy.model_validate(record.policy).tools.ruling("use_skill").decision == "deny":
+        return _COMMANDS
+    return _COMMANDS | {
+        name: Command(skill.hint or "[TEXT]", skill.description, partial(_use, skill))
+        for name, skill in skills_of(record).items()
+        if skill.for_user and name not in _COMMANDS
+    }
+
+
+async def _use(skill: Skill, chat: Dialogue, arguments: str) -> None:
+    """One that needs a helper, or files in the container, goes through the tool and its gates."""
+    typed = f"/{skill.name} {arguments}".strip()
+    if skill.forks or skill.files():
+        await chat.turn(f"{typed}\n\nCall use_skill with that name and those arguments.")
+    else:
+        await chat.turn(f"{typed}\n\n{labelled('skill', skill.filled(arguments))}")
+
+
+async def _remember(chat: Dialogue, text: str) -> None:
+    repo = chat.records.record.repo
+    say(f"Noted in {await remember(text, 'project' if repo else 'preferences', repo)}")
 
 
 async def _diff(chat: Dialogue, _: str) -> None:
@@ -139,6 +166,9 @@ async def _log(chat: Dialogue, _: str) -> None:
 
 
 async def _continue(chat: Dialogue, _: str) -> None:
+    state = chat.state
+    if not state.turns or is_finished(state.turn.reason):
+        raise UsageError("No turn is unfinished. Type a message to start one.")
     await chat.turn(None)
 
 
@@ -176,6 +206,7 @@ _COMMANDS = {
     "model": Command("[PROVIDER/MODEL [URL]]", "Show or change the model", _model),
     "cost": Command("", "Show the cost and the tokens so far", _cost),
     "compact": Command("", "Summarise the older messages", _compact),
+    "remember": Command("TEXT", "Keep a note for this and later sessions", _remember),
     "continue": Command("", "Go on with a turn that was stopped", _continue),
     "held": Command("", "Show an answer that a hook has held back", _held),
     "release": Command("", "Let that answer through", partial(_review, True)),

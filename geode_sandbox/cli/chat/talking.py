@@ -55,7 +55,7 @@ async def _converse(chat: Dialogue, message: str | None) -> None:
         try:
             await obey(chat, message)
         except Interrupted:
-            line(("Stopped.", "yellow"), (" Its changes stay. /undo takes them back.", "dim"))
+            line(("Stopped.", "yellow"), (" Any changes stay: /undo, /continue, or say more.", "dim"))
         except GeodeError as error:
             line((printable(str(error)), "red"))
         line()
@@ -97,8 +97,7 @@ def _greet(chat: Dialogue) -> None:
         asked = chat.records.history()[state.turn.prompt_at]
         line(("> ", "bold cyan"), (one_line(getattr(asked, "text", ""), 300) + "\n", "dim"))
         chat.answer(state.turn.answer)
-        if record.status != "completed":
-            line((f"That turn's status is {record.status}. /continue goes on.\n", "yellow"))
+        chat.advise(record.status)
 
 
 def _status(chat: Dialogue) -> str:

@@ -1,0 +1,121 @@
+"""A skill's SKILL.md: YAML front matter, then its instructions."""
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.text import one_line, printable
+
+MAX_BODY = 100_000
+
+_MAX_FRONT_MATTER = 16_000
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
+_CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
+# People write `argument-hint: [a] [b]` and `description: Use when: …`, which YAML refuses.
+_PROSE = re.compile(r"^(description|argument[-_]hint): +([^\s\"'|>].*)$", re.MULTILINE | re.I)
+_FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Skill(NamedTuple):
+    name: str
+    description: str
+    body: str
+    origin: str
+    triggers: list[str]
+    tools: list[str]
+    """Those that it needs. It is granted none."""
+    hint: str
+    for_user: bool
+    for_model: bool
+    forks: bool
+    files: Callable[[], dict[str, bytes]]
+    """The other files of its folder, by their paths from there."""
+
+    def filled(self, arguments: str) -> str:
+        if "$ARGUMENTS" in self.body or not arguments:
+            if self.body.count("$ARGUMENTS") * len(arguments) > 2 * MAX_BODY:
+                raise UsageError(f"The arguments of {self.name} are too long. Shorten them.")
+            return self.body.replace("$ARGUMENTS", arguments)
+        return f"{self.body}\n\nArguments: {arguments}"
+
+
+def parse_skill(
+    text: str, folder: str, origin: str, files: Callable[[], dict[str, bytes]] = dict
+) -> Skill:
+    try:
+        fields, body = _split(text)
+        names = (each.lower().replace(" ", "-") for each in (_text(fields, "name"), folder))
+        if not (name := next(filter(_NAME.fullmatch, names), "")):
+            raise ValueError("its name may hold only letters, digits, dots and dashes")
+        if not 0 < len(body) <= MAX_BODY:
+            raise ValueError(f"its instructions must be from 1 to {MAX_BODY:,} characters")
+        if (context := _text(fields, "context").lower()) not in ("", "fork", "inline"):
+            raise ValueError("`context` can only be fork")
+        hint = fields.get("argument-hint")
+        return Skill(
+            name=name,
+            description=_text(fields, "description") or body.partition("\n")[0].strip("# "),
+            body=body,
+            origin=origin,
+            triggers=_list(fields, "triggers"),
+            tools=[tool for each in _list(fields, "tools") for tool in each.lower().split()],
+            hint=f"[{', '.join(_list(fields, 'argument-hint'))}]"
+            if isinstance(hint, list)
+            else _text(fields, "argument-hint"),
+            for_user=_flag(fields, "user-invocable", True),
+            for_model=not _flag(fields, "disable-model-invocation", False),
+            forks=context == "fork",
+            files=files,
+        )
+    except ValueError as error:
+        raise UsageError(one_line(f"{origin}: {error}. Mend it.")) from error
+
+
+def _split(text: str) -> tuple[dict[str, Any], str]:
+    first, _, rest = text.partition("\n")
+    if first.rstrip() != "---":
+        return {}, text
+    if not (end := _CLOSING.search(rest, 0, _MAX_FRONT_MATTER)):
+        raise ValueError(f"no --- closes its front matter within {_MAX_FRONT_MATTER:,} characters")
+    front = rest[: end.start()]
+    try:
+        fields = _yaml(front)
+    except ValueError:
+        fields = _yaml(
+            _PROSE.sub(lambda m: f"{m[1]}: {json.dumps(m[2], ensure_ascii=False)}", front)
+        )
+    if not isinstance(fields, dict):
+        raise ValueError("its front matter must be lines of `key: value`")
+    return {k.lower().replace("_", "-"): v for k, v in fields.items()}, rest[end.end() :].strip()
+
+
+def _yaml(front: str) -> Any:
+    import yaml
+
+    try:
+        # This loader makes only strings, lists and tables, so `name: no` stays a word.
+        return yaml.load(front, yaml.BaseLoader) or {}
+    except (yaml.YAMLError, RecursionError) as error:
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "")
+        where = f" at line {mark.line + 2} ({problem})" if mark else ""
+        raise ValueError(f"its front matter is not valid YAML{where}") from error
+
+
+def _text(fields: dict[str, Any], key: str) -> str:
+    if not isinstance(value := fields.get(key, ""), str):
+        raise ValueError(f"`{key}` must be text, so put it in quotes")
+    return " ".join(printable(value).split())
+
+
+def _list(fields: dict[str, Any], key: str) -> list[str]:
+    value = fields.get(key, "")
+    values = value.split(",") if isinstance(value, str) else value
+    return [text for each in values if (text := _text({key: each}, key))]
+
+
+def _flag(fields: dict[str, Any], key: str, default: bool) -> bool:
+    if (word := _text(fields, key).lower()) and word not in _FLAGS:
+        raise ValueError(f"`{key}` must be true or false")
+    return _FLAGS.get(word, default)

@@ -1,0 +1,66 @@
+"""use_skill: a skill's instructions. It grants no permission, and runs none of its scripts."""
+
+import stat
+from abc import ABC, abstractmethod
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import Field
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.files import Item
+from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.tool import Done, Effect, FileTool, FilledText, Order, Text, Tool
+
+
+class Skills(ABC):
+    """The supervisor gives the workshop one."""
+
+    @abstractmethod
+    async def use(self, name: str, arguments: str) -> Done: ...
+
+
+class UseSkill(Tool):
+    name = "use_skill"
+    description = "Load a skill listed in <skills> when it fits the task, then follow it."
+    in_child = False
+
+    # A tool's class already has a `name` and `arguments`.
+    skill: FilledText = Field(alias="name")
+    given: Text = Field("", alias="arguments")
+
+    def arguments(self) -> dict[str, Any]:
+        return self.model_dump(exclude_defaults=True, by_alias=True)
+
+    def effect(self) -> Effect:
+        return "control"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return ()  # The calls that it makes take their own locks.
+
+    def order(self, policy: Policy) -> Order:
+        return Order(timeout=None, work=lambda shop: shop.part(Skills).use(self.skill, self.given))
+
+
+class PlaceSkill(FileTool):
+    """Copies a skill's other files into the container. No model can call it."""
+
+    name = "place_skill"
+    writes = True
+
+    path: str
+    files: dict[str, bytes] = Field(exclude=True)
+
+    @classmethod
+    def governed_by(cls) -> str | None:
+        return "write_file"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return (WHOLE_WORKSPACE,)
+
+    def order(self, policy: Policy) -> Order:
+        folders = {str(folder) for path in self.files for folder in PurePosixPath(path).parents}
+        items = [Item(p, stat.S_IFDIR | 0o755, 0, 0, b"") for p in sorted(folders, key=len)]
+        items.sort(key=lambda item: item.path != ".")
+        items += [Item(p, stat.S_IFREG | 0o755, len(d), 0, d) for p, d in self.files.items()]
+        return Order(self.request("put", self.path, policy), items=items)
