@@ -85,6 +85,7 @@ def test_a_conversation_in_a_real_terminal(tmux, home, tmp_path):
         {"calls": [write]},
         bash("touch d"),
         {"text": "Wrote it."},
+        {"text": "Guide written."},
     ]
     with MockChat(script) as mock:
         tmux.start("chat", "--repo", repo, "--policy", tmp_path / "p.toml", *mock.options)
@@ -104,6 +105,8 @@ def test_a_conversation_in_a_real_terminal(tmux, home, tmp_path):
         assert last_said(mock).endswith("pasted\n/exit")
         assert "content │ one\n           │ two\\x1b[2J" in tmux.screen()
         tmux.types("y", "Enter", until="Wrote it.")
+        tmux.types("/remember Use tabs", "Enter", "/init briefly", "Enter", until="Guide written.")
+        assert all(text in last_said(mock) for text in ("- Use tabs", "Write AGENTS.md", "briefly"))
         assert (mock.refusals, mock.asides) == ([], [])
 
     tmux.types("/undo", "Enter", until="back as it was after receipt 2.")
@@ -113,7 +116,7 @@ def test_a_conversation_in_a_real_terminal(tmux, home, tmp_path):
     tmux.types("Enter", until="-old\n+new")
     tmux.types("/apply src", "Enter", until="Applied 1 file")
     assert (repo / "src/bookings.py").read_text() == "new\n"
-    tmux.types("/cost", "Enter", until="Tokens: 600 in")
+    tmux.types("/cost", "Enter", until="Tokens: 700 in")
     tmux.types("/model nobody/x", "Enter", "/model", "Enter", until="The model is local/mock.")
     tmux.types("/hepl", "Enter", until="The nearest is /help.")
     tmux.types("/help", "Enter", until="Summarise the older messages")

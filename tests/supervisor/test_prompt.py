@@ -157,6 +157,14 @@ async def test_a_session_gets_the_guide_as_data_and_later_notes_in_messages(home
     )
 
 
+async def test_a_cloned_repository_gives_its_guide_too(home, tmp_path):
+    url = make_repo(tmp_path / "origin", {"AGENTS.md": "Guide-word"}).as_uri()
+    async with Session.open(url, model=write_replay(tmp_path / "r", "Done")) as session:
+        await session.run("Go")
+    stored = {block.label: block.text for block in stored_prompt(Records.find(session.id))}
+    assert stored == (await prompt(url))[0] and "Guide-word" in stored["repository_file"]
+
+
 async def test_skills_load_place_their_files_and_fork_through_the_gates(home, tmp_path):
     files = {
         "greet/skill.md": "---\ndescription: Greets\n---\nRun bin/hi $ARGUMENTS",
