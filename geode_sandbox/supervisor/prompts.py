@@ -3,7 +3,6 @@
 import os
 from contextlib import ExitStack
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 from geode_sandbox.agent.prompt import AS_DATA, SOURCES, blocks_of, guides_in

@@ -17,6 +17,7 @@ from geode_sandbox.supervisor.memory import query_memory, remember
 from geode_sandbox.supervisor.options import choose_options, choose_policy
 from geode_sandbox.supervisor.prompts import stored_prompt, would_be_prompt
 from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.reviewing import stored_conversation
 from geode_sandbox.tools.plan import AGENT_TOOLS
 from tests.helpers import gsb, make_repo, write_replay
 from tests.mocks.chat import MockChat
@@ -157,10 +158,13 @@ async def test_a_session_gets_the_guide_as_data_and_later_notes_in_messages(home
     )
 
 
-async def test_a_cloned_repository_gives_its_guide_too(home, tmp_path):
+async def test_a_cloned_repository_gives_its_guide_and_a_compaction_keeps_it(home, tmp_path):
     url = make_repo(tmp_path / "origin", {"AGENTS.md": "Guide-word"}).as_uri()
-    async with Session.open(url, model=write_replay(tmp_path / "r", "Done")) as session:
+    model = write_replay(tmp_path / "r", *([f"echo {n}"] for n in range(6)), "Done")
+    async with Session.open(url, model=model) as session:
         await session.run("Go")
+        assert await session.compact()
+    assert "Guide-word" in stored_conversation(Records.find(session.id)).visible()[0].text
     stored = {block.label: block.text for block in stored_prompt(Records.find(session.id))}
     assert stored == (await prompt(url))[0] and "Guide-word" in stored["repository_file"]
 

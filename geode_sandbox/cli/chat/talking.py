@@ -55,7 +55,9 @@ async def _converse(chat: Dialogue, message: str | None) -> None:
         try:
             await obey(chat, message)
         except Interrupted:
-            line(("Stopped.", "yellow"), (" Any changes stay: /undo, /continue, or say more.", "dim"))
+            line(
+                ("Stopped.", "yellow"), (" Any changes stay: /undo, /continue, or say more.", "dim")
+            )
         except GeodeError as error:
             line((printable(str(error)), "red"))
         line()
