@@ -19,6 +19,7 @@ from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.knowledge import memory, prompt, skills
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
+from geode_sandbox.cli.schedule import app as schedule
 from geode_sandbox.cli.serve import serve, stop
 from geode_sandbox.cli.view import view
 from geode_sandbox.core.errors import GeodeError
@@ -79,6 +80,7 @@ app.add_typer(images, name="images")
 app.command()(doctor)
 app.command()(serve)
 app.command()(stop)
+app.add_typer(schedule, name="schedule")
 app.add_typer(crucible, name="crucible")
 
 

@@ -25,6 +25,11 @@ def say(text: str) -> None:
     typer.echo(printable(text))
 
 
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
 def complain(text: str) -> None:
     typer.echo(printable(text), file=sys.stderr)
 

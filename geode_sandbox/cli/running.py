@@ -34,7 +34,7 @@ def run(
     from geode_sandbox.supervisor.options import default_model
     from geode_sandbox.supervisor.remote import open_anywhere
 
-    task = _read_task(task)
+    task = read_task(task)
     model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
     chosen |= {"task": task, "model": model, "base_url": base_url}
     chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
@@ -61,7 +61,7 @@ def resume(
 
     if session is not None and prompt is None and any(each.isspace() for each in session):
         session, prompt = None, session
-    prompt = None if prompt is None else _read_task(prompt)
+    prompt = None if prompt is None else read_task(prompt)
     chosen |= {"id": session, "keep": False if rm else None}
     try:
         run_turn(Session.resume, {**chosen, "rebuild": rebuild}, prompt, json)
@@ -109,7 +109,7 @@ def execute(
     )
 
 
-def _read_task(task: str) -> str:
+def read_task(task: str) -> str:
     from geode_sandbox.supervisor.options import MAX_TASK, checked_task
 
     if task == "-":

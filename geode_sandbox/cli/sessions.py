@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from geode_sandbox.cli import options as o
-from geode_sandbox.cli.printing import change_lines, complain, duration, print_json, say
+from geode_sandbox.cli.printing import change_lines, complain, duration, print_json, say, say_table
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.text import counted, gist, one_line, printable
 
@@ -27,8 +27,7 @@ def list_sessions(json: o.Json = False) -> None:
     if not sessions:
         return complain("There are no sessions yet. Start one with `geode-sandbox run`.")
     rows = [("SESSION", "STATUS", "STARTED", "RECEIPTS", "TASK"), *map(_session_row, sessions)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return say("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    return say_table(rows)
 
 
 def log(

@@ -19,7 +19,7 @@ DEFAULT_POLICY = "untrusted"
 
 TOOL_NAMES = (
     *("bash", "read_file", "write_file", "edit_file", "glob", "grep", "git", "terminal"),
-    *("computer", "web_fetch", "web_search", "plan", "use_skill", "delegate"),
+    *("computer", "web_fetch", "web_search", "plan", "use_skill", "delegate", "schedule"),
 )
 CUSTOM = "custom__"
 """A policy lists a tool that was given from Python under this prefix."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from geode_sandbox.config.daemon import Door
 from geode_sandbox.core.text import one_line
@@ -11,11 +11,13 @@ from geode_sandbox.daemon.errors import Forbidden, NotFound
 from geode_sandbox.tools.approvals import Answer, Question
 
 Publish = Callable[[str, dict[str, Any]], None]
+Way = Door | Literal["thread"]
+"""How an answer can come: by a door, or from an approver in the session's chat thread."""
 
 
 class _Pending(NamedTuple):
     details: dict[str, Any]
-    doors: Collection[Door]
+    doors: Collection[Way]
     answer: asyncio.Future[Answer]
 
 
@@ -28,7 +30,7 @@ class Desk:
         return [q.details for q in self._pending.values() if door == "socket" or door in q.doors]
 
     async def ask(
-        self, session: str, doors: Collection[Door], publish: Publish, question: Question
+        self, session: str, doors: Collection[Way], publish: Publish, question: Question
     ) -> Answer:
         details = {**vars(question), "session": session, "asked_at": time.time()}
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
@@ -41,7 +43,7 @@ class Desk:
             del self._pending[question.id]
             publish("approval_ended", {"id": question.id, "answer": answer})
 
-    def answer(self, approval: str, answer: Answer, door: Door) -> None:
+    def answer(self, approval: str, answer: Answer, door: Way) -> None:
         pending = self._pending.get(approval)
         if pending is None or pending.answer.done():
             raise NotFound(

@@ -24,6 +24,8 @@ from geode_sandbox.store.sessions import SessionLock, Sessions
 from geode_sandbox.supervisor import housekeeping
 from geode_sandbox.supervisor.pool import Pool
 from geode_sandbox.supervisor.session import Session
+from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.schedule import Schedule
 
 _OF_THE_CONTAINER = ("image", "env", "setup", "no_cache", "backend")
 
@@ -35,6 +37,10 @@ class Hosting:
         self.live, self.feeds, self.desk = LiveSessions(settings), Feeds(), Desk()
         self.pool = Pool(settings.pool, policy=terms.policy, **terms.options)
         self._settings, self._terms, self._ledger = settings, terms, ledger
+        self.approver_for: Callable[[str], Approver | None] = lambda session: None
+        """The messengers set it, for the sessions of their threads."""
+        self.schedule: Callable[[str, Schedule], str] | None = None
+        """The scheduler sets it."""
 
     def find(self, name: str) -> Hosted:
         if hosted := self._ledger.session(name):
@@ -57,9 +63,12 @@ class Hosting:
             again = partial(Session.resume, name, on_event=self.observer(name))
             return self.live.use(name, again)
         mode = hosted.mode if hosted else request.mode
-        budget = self._terms.time_budget(mode, request.time_budget)
+        budget = self._terms.capped_budget(mode, request.time_budget)
         if hosted is None:
             policy, repo = self._terms.narrowed(request.tools), self._terms.repo(request.repo)
+            if request.policy:
+                policy = self._terms.tightened(name, Policy.model_validate(request.policy))
+                policy = policy if request.tools is None else with_only(policy, request.tools)
             opening = self._new(name, mode, repo, policy, budget, request.keep)
         else:
             opening = partial(self._woken, name, request.tools, budget)
@@ -107,14 +116,14 @@ class Hosting:
         keep: bool = True,
     ) -> Opening:
         options = {"keep": keep, **self._terms.options, "mode": mode, "time_budget": budget}
-        options |= {"repo": repo, "policy": policy, "id": name, **self._ears(name)}
+        options |= {"repo": repo, "policy": policy, "id": name, **self._ears(name, mode)}
         return partial(self._claimed, name, mode, partial(self.pool.open_as, **options))
 
     @asynccontextmanager
     async def _woken(
         self, name: str, tools: list[str] | None, budget: float
     ) -> AsyncIterator[Session]:
-        record, state = self.find(name).record, self._ledger.state
+        (record, mode), state = self.find(name), self._ledger.state
         stored = Policy.model_validate(record.policy)
         policy = self._terms.tightened(name, stored)
         if (policy := policy if tools is None else with_only(policy, tools)) != stored:
@@ -122,17 +131,23 @@ class Hosting:
                 Sessions(state).update(record, policy=policy.model_dump())
         options = {k: v for k, v in self._terms.options.items() if k not in _OF_THE_CONTAINER}
         # Nobody is there to be asked, and a thread must outlive the `gc` of its container.
-        options |= {"rebuild": True, "time_budget": budget, **self._ears(name)}
+        options |= {"rebuild": True, "time_budget": budget, **self._ears(name, mode)}
         async with Session.resume(name, **options) as session:
             yield session
 
     def _fit(self, tools: list[str] | None, budget: float) -> object:
         return tools, budget, self._terms.policy, self._terms.options
 
-    def _ears(self, name: str) -> dict[str, Any]:
+    def _ears(self, name: str, mode: Mode) -> dict[str, Any]:
         doors = self._settings.approvers
         ask = partial(self.desk.ask, name, doors, partial(self.feeds.publish, name))
-        return {"on_event": self.observer(name), "approver": ask if doors else None}
+        return {
+            "on_event": self.observer(name),
+            "approver": self.approver_for(name) or (ask if doors else None),
+            "schedule": partial(self.schedule, name)
+            if self.schedule and mode == "daemon"
+            else None,
+        }
 
 
 def no_session(name: str) -> NotFound:

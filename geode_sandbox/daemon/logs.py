@@ -2,17 +2,21 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Any
 
 from aiohttp.http import HttpProcessingError
 
 from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.redaction import Redactor
 
 _logger = logging.getLogger("geode_sandbox.daemon")
 
 
 class _JsonLines(logging.Formatter):
+    redactor = Redactor()
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -28,7 +32,7 @@ class _JsonLines(logging.Formatter):
             }
         elif record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return self.redactor.text(json.dumps(line, default=str))
 
 
 def start_logging() -> None:
@@ -38,6 +42,11 @@ def start_logging() -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.captureWarnings(True)
     _logger.setLevel(logging.INFO)
+
+
+def hide(values: Iterable[str]) -> None:
+    """A library's warning may quote an address that holds a token."""
+    _JsonLines.redactor = _JsonLines.redactor.knowing(values)
 
 
 def log(event: str, **fields: Any) -> None:

@@ -1,7 +1,7 @@
 """What is asked of the daemon."""
 
 import os
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -20,6 +20,8 @@ class TurnRequest(BaseModel, frozen=True, extra="forbid"):
     lane: Lane | None = None
     tools: list[str] | None = None
     """Only these of the policy's tools. A session never gets back one that it has lost."""
+    policy: dict[str, Any] | None = None
+    """Another session's. One that this request makes gets nothing which that lacks."""
     time_budget: float | None = None
     """Seconds. Left out, it is the operator's or else the mode's."""
     creates: bool = True

@@ -19,7 +19,9 @@ from geode_sandbox.daemon.api.access import Listener, listener, token_guard
 from geode_sandbox.daemon.api.app import application
 from geode_sandbox.daemon.daemon import Daemon
 from geode_sandbox.daemon.logs import log, log_failure, start_logging
+from geode_sandbox.daemon.messengers.switchboard import Switchboard
 from geode_sandbox.daemon.readiness import check_readiness
+from geode_sandbox.daemon.schedule.scheduler import Scheduler
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.daemon_client import socket_address, socket_path
@@ -43,10 +45,13 @@ async def serve(configure: Configure) -> None:
         await check_readiness(terms)
         gc.freeze()  # Later collections need not walk the libraries.
         daemon, signals = Daemon(settings, terms), _signals()
+        switchboard = Switchboard(daemon)
+        scheduler = Scheduler(daemon, switchboard)
         # The listeners outlast the daemon's work, so that every waiting client gets its reply.
         async with daemon.hosting.pool, _runner(daemon, guard) as runner, AsyncExitStack() as parts:
             http = where and await _listen(runner, where)
-            await parts.enter_async_context(daemon.running())
+            for part in (daemon, switchboard, scheduler):
+                await parts.enter_async_context(part.running())
             await _listen_on_socket(runner)
             log("started", pid=os.getpid(), socket=socket_path(), http=http, tools=_tools(terms))
             while await signals.get() == signal.SIGHUP:

@@ -36,6 +36,11 @@ class Terms:
             raise Forbidden(f"A time budget can be at most {most:g} s. Ask for less.")
         return wanted or most
 
+    def capped_budget(self, mode: Mode, wanted: float | None) -> float:
+        """For a budget that was allowed once: the operator may have lowered the limit since."""
+        most = self.time_budget(mode, None)
+        return min(wanted or most, most)
+
     def narrowed(self, tools: list[str] | None, table: dict[str, Any] | None = None) -> Policy:
         """Raises `Forbidden` for anything that would widen the policy."""
         policy, wider = self.policy, list[str]()

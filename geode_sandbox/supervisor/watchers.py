@@ -15,6 +15,7 @@ from geode_sandbox.supervisor.options import Options
 from geode_sandbox.tools.approvals import Approver
 from geode_sandbox.tools.custom import absent, checked_tools
 from geode_sandbox.tools.gates import Middleware
+from geode_sandbox.tools.schedule import Schedule
 from geode_sandbox.tools.tool import Tool
 
 
@@ -28,6 +29,8 @@ class Watchers(NamedTuple):
     tools: Sequence[type[Tool]] = ()
     spare: Spare | None = None
     """A pool's container, started for this session."""
+    schedule: Callable[[Schedule], str] | None = None
+    """The daemon's way to carry out that tool's calls."""
 
     @classmethod
     def take_from(cls, options: dict[str, Any]) -> "Watchers":

@@ -33,6 +33,7 @@ from geode_sandbox.tools.executor import Executor
 from geode_sandbox.tools.gates import Context
 from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.recorder import Recorder
+from geode_sandbox.tools.schedule import Scheduling
 from geode_sandbox.tools.tracker import Tracker
 from geode_sandbox.tools.traffic import Traffic
 from geode_sandbox.tools.use_skill import Skills
@@ -84,6 +85,7 @@ class HostParts:
         workshop.give(SessionSkills(records.record, toolset, executor), Skills)
         workshop.give(agent, Loop)
         workshop.give(self.network)
+        workshop.give(Scheduling(watchers.schedule))
         journal.note("session_opened", container=records.record.container)
         return Wiring(
             records, policy, options, watchers, redactor, toolset, recorder, executor, agent

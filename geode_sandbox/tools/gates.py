@@ -113,7 +113,7 @@ async def approval(call: Call, context: Context) -> Refusal | None:
         always = f"it repeats receipt {repeats[0]}, whose outcome is uncertain and not yet settled"
     else:
         always = call.demanded_approval
-    always = "; ".join(filter(None, [call.caution, always]))
+    always = "; ".join(filter(None, [call.caution, always, call.tool.needs_a_person()]))
     if not always and call.ruling.decision != "ask":
         return None
     reason = always or call.ruling.rule

@@ -19,6 +19,7 @@ from geode_sandbox.tools.git import Git
 from geode_sandbox.tools.glob import Glob
 from geode_sandbox.tools.grep import Grep
 from geode_sandbox.tools.read_file import ReadFile
+from geode_sandbox.tools.schedule import Schedule
 from geode_sandbox.tools.task_plan import TaskPlan
 from geode_sandbox.tools.terminal import TerminalTool
 from geode_sandbox.tools.tool import Tool
@@ -100,6 +101,7 @@ AGENT_TOOLS = Plan(
         TaskPlan,
         UseSkill,
         Delegate,
+        Schedule,
     ]
 )
 OPERATOR_TOOLS = Plan([Exec, Terminal, Check, Setup, WriteBytes, ReadBytes, Upload, Download, Undo])

@@ -194,6 +194,10 @@ class Tool(BaseModel):
         """Why the policy, which allows the tool, does not allow these arguments."""
         return None
 
+    def needs_a_person(self) -> str | None:
+        """Why this call needs approval each time, even where the policy allows the tool."""
+        return None
+
     def order(self, policy: Policy) -> Order:
         raise NotImplementedError
 

@@ -1,0 +1,208 @@
+"""schedule create, list, status, enable, disable, run and delete."""
+
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Argument, Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import complain, print_json, say, say_table
+from geode_sandbox.cli.running import read_task
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.text import one_line
+
+if TYPE_CHECKING:
+    from geode_sandbox.daemon.schedule.job import Job, Work
+    from geode_sandbox.daemon.schedule.jobs import Jobs
+
+app = typer.Typer(help="Prompts that the daemon runs at set times.", no_args_is_help=True)
+
+Name = Annotated[str, Argument(metavar="JOB", help="Its name or id.")]
+
+_RUNS_SHOWN = 10
+_NO_DAEMON = "No daemon is running. Start one with `geode-sandbox serve`"
+
+
+@app.command()
+def create(
+    prompt: Annotated[str, Argument(metavar="PROMPT", help="What to do. - reads it from stdin.")],
+    at: Annotated[
+        str | None, Option(metavar="TIME", help="Once: '2030-01-31 09:00', 09:00 or +2h.")
+    ] = None,
+    every: Annotated[str | None, Option(metavar="INTERVAL", help="Such as 30m, 6h or 1d.")] = None,
+    cron: Annotated[str | None, Option(metavar="LINE", help="Such as '0 9 * * mon-fri'.")] = None,
+    zone: Annotated[
+        str | None, Option(metavar="AREA/CITY", help="The time zone. Default: this machine's.")
+    ] = None,
+    hours: Annotated[
+        str | None, Option(metavar="FROM-TO", help="Only within these, such as 22:00-06:00.")
+    ] = None,
+    name: Annotated[str | None, Option("--name", metavar="NAME", help="Default: its id.")] = None,
+    channel: Annotated[
+        str | None, Option(metavar="NAME", help="Post each result to this one of daemon.channels.")
+    ] = None,
+    repo: Annotated[str | None, Option(metavar="NAME", help="One that the daemon lists.")] = None,
+    tool: Annotated[
+        list[str] | None,
+        Option("--tool", metavar="TOOL", help="Only these of the daemon's tools. Repeatable."),
+    ] = None,
+    json: o.Json = False,
+) -> None:
+    """Add a job. Each run is a new session, on the daemon's terms.
+
+    \b
+    Example:
+      geode-sandbox schedule create "Sum up the open TODOs" --cron '0 9 * * mon' --repo app
+    """
+    from geode_sandbox.daemon.schedule.job import Work, new_job
+    from geode_sandbox.daemon.schedule.timing import parse_timing
+
+    now = time.time()
+    timing = parse_timing(now, at, every, cron, zone, hours)
+    work = Work(prompt=read_task(prompt), channel=channel, repo=repo, tools=tool or None)
+    _check_against_config(work)
+    _jobs().add(job := new_job(work, timing, now, name))
+    _report("Created", job, json)
+
+
+@app.command("list")
+def list_jobs(json: o.Json = False) -> None:
+    """List the jobs."""
+    jobs = _jobs()
+    latest = [(job, next(iter(jobs.runs(job)), None)) for job in jobs.all()]
+    if json:
+        return print_json(
+            [{**job.to_json(), "last_run": run and run._asdict()} for job, run in latest]
+        )
+    if not latest:
+        return complain("There are no jobs yet. Add one with `geode-sandbox schedule create`.")
+    rows = [
+        (job.name, str(job.timing), _next(job), run.status if run else "-", _gist(job.work.prompt))
+        for job, run in latest
+    ]
+    return say_table([("JOB", "WHEN", "NEXT", "LAST RUN", "PROMPT"), *rows])
+
+
+@app.command()
+def status(name: Name, json: o.Json = False) -> None:
+    """Show a job, and how its latest runs ended."""
+    jobs = _jobs()
+    runs = jobs.runs(job := jobs.find(name))
+    if json:
+        return print_json({**job.to_json(), "runs": [run._asdict() for run in runs]})
+    facts = {
+        "job": job.name,
+        "when": str(job.timing),
+        "next": _next(job),
+        "expires": job.expires_at and job.timing.shown(job.expires_at),
+        "made by": job.made_by and f"the model, in session {job.made_by}",
+        "channel": job.work.channel,
+        "repo": job.work.repo,
+        "tools": ", ".join(job.work.tools or []),
+        "prompt": job.work.prompt,
+    }
+    say_table([(label, one_line(str(fact))) for label, fact in facts.items() if fact])
+    rows = [
+        (job.timing.shown(run.due), run.status, run.session or "-", _gist(run.detail, 80))
+        for run in runs[:_RUNS_SHOWN]
+    ]
+    say("")
+    return say_table(
+        [("DUE", "STATUS", "SESSION", "RESULT"), *rows] if rows else [["No runs yet."]]
+    )
+
+
+@app.command()
+def enable(name: Name, json: o.Json = False) -> None:
+    """Let a disabled job fire again, from now on."""
+    _report("Enabled", _jobs().switch(name, True, time.time()), json)
+
+
+@app.command()
+def disable(name: Name, json: o.Json = False) -> None:
+    """Keep a job from firing. A run that has begun goes on."""
+    _report("Disabled", _jobs().switch(name, False, time.time()), json)
+
+
+@app.command()
+def run(name: Name, json: o.Json = False) -> None:
+    """Have the daemon run a job now, and print its result. Its schedule stays as it is."""
+    from geode_sandbox.daemon.schedule.job import UNFINISHED
+
+    jobs = _jobs()
+    job = jobs.find(name)
+    if not _has_daemon():
+        raise UsageError(f"{_NO_DAEMON}.")
+    latest = jobs.claim_now(name, time.time())
+    complain(f"Running {job.name} in session {latest.session}. Ctrl-C leaves it running.")
+    while latest.status in UNFINISHED:
+        time.sleep(0.2)
+        is_there = _has_daemon()
+        found = [each for each in jobs.runs(job) if each.number == latest.number]
+        if not found:
+            raise GeodeError(f"The job was deleted. See `geode-sandbox log {latest.session}`.")
+        if (latest := found[0]).status in UNFINISHED and not is_there:
+            raise GeodeError("The daemon stopped. It goes on with the run when it starts again.")
+    print_json(latest._asdict()) if json else say(latest.detail)
+    raise typer.Exit(latest.status != "completed")
+
+
+@app.command()
+def delete(name: Name, json: o.Json = False) -> None:
+    """Remove a job. The sessions of its runs stay."""
+    job = _jobs().delete(name)
+    print_json({"deleted": job.id}) if json else say(f"Deleted {job.name}.")
+
+
+def _jobs() -> "Jobs":
+    from geode_sandbox.daemon.schedule.jobs import Jobs
+    from geode_sandbox.store.state import open_state
+
+    return Jobs(open_state())
+
+
+def _check_against_config(work: "Work") -> None:
+    from geode_sandbox.config.policy import ToolPolicy
+    from geode_sandbox.config.settings import load_settings
+    from geode_sandbox.config.toml_files import validated
+
+    validated(ToolPolicy, {"allow": work.tools or []}, "--tool")
+    daemon = load_settings().daemon
+    if work.channel is not None and work.channel not in daemon.channels:
+        raise UsageError(
+            f"config.toml has no [daemon.channels.{one_line(work.channel, 60)}]. Add it, or name "
+            f"one of: {', '.join(daemon.channels) or 'none'}."
+        )
+    if work.repo is not None and work.repo not in daemon.repos:
+        repo = one_line(work.repo, 60)
+        complain(f"daemon.repos does not list {repo}, so the job needs `serve --repo {repo}=DIR`.")
+
+
+def _has_daemon() -> bool:
+    import asyncio
+
+    from geode_sandbox.supervisor.daemon_client import DaemonAbsent, DaemonLost, ask_daemon
+
+    try:
+        asyncio.run(ask_daemon("GET", "/v1/approvals"))
+    except (DaemonAbsent, DaemonLost):
+        return False
+    return True
+
+
+def _report(verb: str, job: "Job", json: bool) -> None:
+    if json:
+        print_json(job.to_json())
+    else:
+        say(f"{verb} {job.name}: {job.timing}." + f" Next: {_next(job)}." * bool(job.due))
+    if job.due and not _has_daemon():
+        complain(f"{_NO_DAEMON}, or the job will not run.")
+
+
+def _next(job: "Job") -> str:
+    return job.timing.shown(job.due) if job.due else job.state
+
+
+def _gist(text: str, limit: int = 50) -> str:
+    return one_line(" ".join(text.split()), limit)

@@ -1,0 +1,84 @@
+"""Posting. A text is stored first, and goes out in order despite rate limits, drops and crashes."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.core.text import cut, printable
+from geode_sandbox.daemon.logs import log, log_failure
+from geode_sandbox.daemon.messengers.mail import Letter, Mail
+from geode_sandbox.daemon.messengers.platform import Place, Platform, RateLimited, Undeliverable
+from geode_sandbox.daemon.messengers.splitting import split
+
+MAX_TEXT = 40_000
+
+_LONGEST_PAUSE = 300
+_LAST_POSTS_SECONDS = 5
+
+
+class Outbox:
+    def __init__(self, mail: Mail, platforms: Mapping[str, Platform], redactor: Redactor) -> None:
+        self._mail, self._platforms, self._redactor = mail, platforms, redactor
+        self._senders: dict[Place, asyncio.Task[None]] = {}
+
+    def post(self, key: str, place: Place, text: str) -> None:
+        """It posts once for each key."""
+        platform = self._platforms[place.platform]
+        # In this order: a control code or a cut inside a secret would hide it from the redactor.
+        text = cut(self._redactor.text(printable(text)), MAX_TEXT)
+        if posts := split(text, platform.limit, platform.size):
+            self._mail.put(key, place, posts)
+            self.wake(place)
+
+    def wake(self, place: Place) -> None:
+        if place not in self._senders:
+            self._senders[place] = asyncio.create_task(self._empty(place))
+
+    async def close(self) -> None:
+        """What is not out by then goes after the next start."""
+        if senders := list(self._senders.values()):
+            await asyncio.wait(senders, timeout=_LAST_POSTS_SECONDS)
+            for sender in senders:
+                sender.cancel()
+            await asyncio.wait(senders)
+
+    async def _empty(self, place: Place) -> None:
+        try:
+            while letter := self._mail.next_for(place):
+                try:
+                    for number in range(letter.sent, len(letter.posts)):
+                        await self._send(place, letter, number)
+                        self._mail.advance(letter, number + 1)
+                except Undeliverable as error:
+                    # The rest goes too: nobody must approve a call of which a part is missing.
+                    self._mail.advance(letter, len(letter.posts))
+                    log_failure("post_refused", error, **place._asdict())
+        except GeodeError as error:
+            log_failure("post_failed", error, **place._asdict())
+        finally:
+            del self._senders[place]
+
+    async def _send(self, place: Place, letter: Letter, number: int) -> None:
+        platform = self._platforms[place.platform]
+        for pause in pauses():
+            try:
+                await platform.send(place, letter.posts[number], f"{letter.key}/{number}")
+                return
+            except Undeliverable:
+                raise
+            except Exception as error:  # noqa: BLE001  Each library has its own for a bad network.
+                pause = error.seconds if isinstance(error, RateLimited) else pause
+                log("post_delayed", **place._asdict(), seconds=pause, error=described(error))
+                await asyncio.sleep(pause)
+
+
+def pauses() -> Iterator[float]:
+    pause = 0.5
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def described(error: Exception) -> str:
+    return str(error) if isinstance(error, GeodeError) else f"{type(error).__name__}: {error}"

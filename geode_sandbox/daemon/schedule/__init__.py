@@ -1,0 +1,1 @@
+"""Jobs: prompts that the daemon runs at set times."""

@@ -1,0 +1,73 @@
+"""schedule: the daemon's timed jobs, for a model."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.tool import Done, Effect, FilledText, Order, Tool
+from geode_sandbox.tools.workshop import Workshop
+
+
+class Schedule(Tool):
+    name = "schedule"
+    description = (
+        "Have a prompt run later, once or again and again. Each run is a new session with your "
+        "tools and none of this conversation or its files, so the prompt must stand alone. In a "
+        "chat thread, its answer is posted there. To create, give one of `at`, `every` and `cron`. "
+        "A person must approve each change. A recurring job expires after 30 days."
+    )
+    in_child = False
+
+    action: Literal["create", "list", "status", "enable", "disable", "run", "delete"]
+    job: FilledText | None = Field(None, description="Its name, such as daily-report.")
+    prompt: FilledText | None = None
+    at: FilledText | None = Field(None, description="'2030-01-31 09:00', '09:00' or '+2h'.")
+    every: FilledText | None = Field(None, description="Such as 30m, 6h or 1d.")
+    cron: FilledText | None = Field(None, description="Five fields.")
+    zone: FilledText | None = Field(None, description="Such as Europe/Paris. Default: the host's.")
+    hours: FilledText | None = Field(None, description="Only within these, such as 09:00-17:00.")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        """So that nobody is asked to approve a call that could do nothing."""
+        if self.action == "create":
+            if not self.prompt or [self.at, self.every, self.cron].count(None) != 2:
+                raise ValueError("create needs a `prompt`, and one of `at`, `every` and `cron`")
+        elif self.action != "list" and not self.job:
+            raise ValueError(f"{self.action} needs a `job`")
+        return self
+
+    @classmethod
+    def lack(cls, workshop: Workshop) -> str | None:
+        has_jobs = workshop.part(Scheduling).carry_out
+        return None if has_jobs else "Only the daemon's own sessions have it, and no job's run."
+
+    def effect(self) -> Effect:
+        return "control"
+
+    def claims(self) -> tuple[Claim, ...]:
+        return (Claim("schedule", True),)
+
+    def needs_a_person(self) -> str | None:
+        return None if self.action in ("list", "status") else "it changes what runs unattended"
+
+    def order(self, policy: Policy) -> Order:
+        return Order(work=self._hand_over)
+
+    async def _hand_over(self, workshop: Workshop) -> Done:
+        carry_out = workshop.part(Scheduling).carry_out
+        assert carry_out
+        try:
+            return Done(carry_out(self))
+        except UsageError as error:
+            return Done(str(error), "failed")
+
+
+class Scheduling(NamedTuple):
+    """The supervisor gives the workshop one. The jobs are the daemon's, several layers up."""
+
+    carry_out: Callable[[Schedule], str] | None
