@@ -1,0 +1,92 @@
+"""Slack's Web API and Socket Mode."""
+
+import html
+import re
+from contextlib import suppress
+
+from aiohttp import web
+
+from tests.mocks.messenger import MockMessenger, Post
+from tests.mocks.server import require
+
+BOT_TOKEN, APP_TOKEN = "xoxb-mock-7d1e4a90c3", "xapp-mock-2b8f6c15e7"
+_US = "U0BOT"
+
+
+class MockSlack(MockMessenger):
+    name = "slack"
+
+    def __init__(self):
+        super().__init__()
+        self.unacknowledged = {}
+        self._socket = None
+
+    @property
+    def env(self):
+        return {"SLACK_BOT_TOKEN": BOT_TOKEN, "SLACK_APP_TOKEN": APP_TOKEN}
+
+    def channel(self, number):
+        return f"C0{number}"
+
+    def user(self, number):
+        return f"U0{number}"
+
+    def new_thread(self, channel):
+        return f"1700000000.{next(self._numbers)}00"
+
+    def routes(self):
+        return [web.post("/{method}", self._call), web.get("/link", self._link)]
+
+    def event(self, number, channel, thread, sender, text, bot, mention):
+        text = f"<@{_US}> " * mention + html.escape(text, quote=False)
+        event = {"type": "message", "channel": channel, "user": sender, "text": text}
+        event |= {"ts": f"1700000001.{number}00"} | ({"thread_ts": thread} if thread else {})
+        return event | ({"bot_id": "B01"} if bot else {})
+
+    async def dispatch(self, event):
+        for kind in ("message", "app_mention")[: 1 + (_US in event["text"])]:
+            id = f"envelope-{next(self._numbers)}"
+            payload = {"type": "event_callback", "event_id": id, "event": event | {"type": kind}}
+            self.unacknowledged[id] = {"type": "events_api", "envelope_id": id, "payload": payload}
+            if self._socket is not None:
+                with suppress(ConnectionError):
+                    await self._socket.send_json(self.unacknowledged[id])
+
+    def read_post(self, body):
+        text = body["text"]
+        require(text.strip() and len(text) <= 4000, "no text, or more than one message should hold")
+        require(not re.search("<[@!#]", text) and not body["link_names"], "it would ping someone")
+        require(body["unfurl_links"] is body["unfurl_media"] is False, "it would fetch links")
+        return Post(body["channel"], body.get("thread_ts"), html.unescape(text))
+
+    def acceptance(self, post):
+        return web.json_response({"ok": True, "channel": post.channel, "ts": "1700000002.000100"})
+
+    def refusal(self, error):
+        return web.json_response({"ok": False, "error": error})
+
+    def rate_limit(self):
+        body, headers = {"ok": False, "error": "ratelimited"}, {"Retry-After": str(self.pause)}
+        return web.json_response(body, status=429, headers=headers)
+
+    async def _call(self, request):
+        method = request.match_info["method"]
+        token = APP_TOKEN if method == "apps.connections.open" else BOT_TOKEN
+        if request.headers.get("Authorization") != f"Bearer {token}":
+            return self.refusal("invalid_auth")
+        if method == "chat.postMessage":
+            return self.take_post(await request.json())
+        link = f"{self.url.replace('http', 'ws')}/link"
+        replies = {"auth.test": {"user_id": _US}, "apps.connections.open": {"url": link}}
+        return web.json_response({"ok": True, **replies[method]})
+
+    async def _link(self, request):
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
+        self._socket, self.open_connections = socket, {request.transport}
+        self.times_connected += 1
+        for envelope in [{"type": "hello"}, *self.unacknowledged.values()]:
+            await socket.send_json(envelope)
+        async for message in socket:
+            self.unacknowledged.pop(message.json()["envelope_id"], None)
+        return socket
