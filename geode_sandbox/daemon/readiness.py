@@ -2,7 +2,7 @@
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.daemon.logs import log, log_failure
+from geode_sandbox.daemon.logs import log
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.images import find_image
@@ -20,6 +20,6 @@ async def check_readiness(terms: Terms) -> None:
     except UsageError as error:
         if terms.has_chosen_model:
             raise
-        log_failure("no_model", error)  # It can still serve commands, which bring their own.
+        log("no_model", error=str(error))  # It can still serve commands, which bring their own.
     engine = await in_thread(connect)
     await engine.run(find_image, engine, options.image, lambda text: log("working", status=text))

@@ -172,7 +172,8 @@ class SessionLock:
             if time.monotonic() >= deadline:
                 raise SessionBusy(
                     f"Session {session} is already open, in another process or in this one. "
-                    f"Wait for that to end, or stop it. If the daemon has it: geode-sandbox stop {session}"
+                    "Wait for that to end, or stop it. If the daemon has it: "
+                    f"geode-sandbox stop {session}"
                 )
             time.sleep(0.01)
 

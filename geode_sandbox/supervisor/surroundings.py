@@ -13,11 +13,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from geode_sandbox.config.folders import config_folder
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS
 
 # Keys, the engine, package hosts, proxies, certificates, and git's ignore rules.
 _READ = re.compile(
     r".*_API_KEY|.*_PROXY|.*_CA_BUNDLE|(DOCKER|PIP|NPM_CONFIG|SSL|GIT_SSL|GIT_CONFIG|OTEL)_.*"
-    r"|KUBECONFIG|NODE_EXTRA_CA_CERTS|XDG_CONFIG_HOME",
+    r"|KUBECONFIG|NODE_EXTRA_CA_CERTS|XDG_CONFIG_HOME|HOME",
     re.IGNORECASE,
 )
 
@@ -49,6 +50,10 @@ def difference(theirs: Surroundings, options: dict[str, Any]) -> str | None:
     roster.add_given(sealed_servers(options.get("mcp_servers")))
     roster.add_configured(load_settings(), None)
     named = {*policy.secrets, *roster.host_variables}
+    if options.get("setup") or {*policy.network.allow, *options.get("allow", ())} & {
+        *PACKAGE_CLIENTS
+    }:
+        named |= {"PATH", "VIRTUAL_ENV"}  # They decide which client's settings are found.
     with suppress(OSError):
         named |= set(
             re.findall(r"\$\{(\w+)", (config_folder() / "config.toml").read_text("latin-1"))

@@ -13,7 +13,7 @@ from aiohttp import web
 from pydantic import BaseModel
 
 from geode_sandbox.core.errors import GeodeError
-from geode_sandbox.core.events import Event
+from geode_sandbox.core.events import Event, Notice
 from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.daemon.api.asking import Asking
 from geode_sandbox.daemon.api.problems import problem
@@ -52,6 +52,9 @@ class _Attached:
 
     def send(self, kind: str, data: Any) -> None:
         self.backlog.add(frame(kind, data))
+
+    def relay(self, event: Event) -> None:
+        self.send(kind_of(type(event)), encoded(event))
 
     def reply(self, value_type: Any, call: asyncio.Task[Any]) -> None:
         if call.cancelled():
@@ -97,7 +100,7 @@ class Commands:
         hosting = self._daemon.hosting
 
         def observe(event: Event) -> None:
-            attached.send(kind_of(type(event)), encoded(event))
+            attached.relay(event)
             hosting.feeds.relay(name, event)
 
         def publish(kind: str, data: dict[str, Any]) -> None:
@@ -134,6 +137,8 @@ class Commands:
         if wanted.method == "run":
             name, prompt = attached.session.id, wanted.arguments[0]
             request = TurnRequest(session=name, prompt=prompt, mode="ipc", creates=False)
+            if self._daemon.lanes.running >= self._daemon.settings.turns:
+                attached.relay(Notice("The daemon is running all the turns it may, so this waits."))
             self._daemon.turns.accept(request)
             attached.call = asyncio.create_task(self._daemon.turns.result(name, request.id))
         else:
