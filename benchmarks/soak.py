@@ -14,21 +14,23 @@ TURNS = 2000
 
 _AT_ONCE = 4
 _EACH = 20
-_WARM_UP = 400
+# A leak of one for each session would be 100. Connections that are kept for reuse come and go.
+_SPARE_DESCRIPTORS = 4
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
     async with serving(scratch) as served:
-        await _work(served, _WARM_UP)
+        await _work(served, TURNS)  # These fill SQLite's caches, and start the threads.
         before = await _held(served)
         await _work(served, TURNS)
         memory, descriptors, containers = (
             b - a for a, b in zip(before, await _held(served), strict=True)
         )
-    after = f"after {TURNS:,} turns"
+    after = f"in a second {TURNS:,} turns"
     yield at_most(f"daemon memory gained {after}", memory, 8 * 2**20)
-    for name, left in (("descriptors", descriptors), ("containers", containers)):
-        yield Row(f"{name} gained {after}", str(left), target="0", met=left <= 0)
+    counts = ("descriptors", descriptors, _SPARE_DESCRIPTORS), ("containers", containers, 0)
+    for name, left, most in counts:
+        yield Row(f"{name} gained {after}", str(left), target=f"at most {most}", met=left <= most)
 
 
 async def _work(served: Served, turns: int) -> None:
