@@ -62,7 +62,7 @@ def resume(
     if session is not None and prompt is None and any(each.isspace() for each in session):
         session, prompt = None, session
     prompt = None if prompt is None else read_task(prompt)
-    chosen |= {"id": session, "keep": False if rm else None}
+    chosen |= {"id": session, "keep": False if rm else None, "is_chat": False}
     try:
         run_turn(Session.resume, {**chosen, "rebuild": rebuild}, prompt, json)
     except ContainerGone as gone:

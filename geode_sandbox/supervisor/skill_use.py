@@ -39,7 +39,8 @@ class SessionSkills(Skills):
         plan = await self.toolset.plan()
         if not skill.forks or "delegate" not in plan.tools:
             return Done(text)
-        result = await self.executor.run(Call("delegate", {"task": text}, plan))
+        task = f"Follow the skill {skill.name}.\n{text}"
+        result = await self.executor.run(Call("delegate", {"task": task}, plan))
         return Done(result.output, "ok" if result.status == "ok" else "failed", notes=result.notes)
 
     async def _place_files(self, skill: Skill) -> str:

@@ -95,7 +95,7 @@ class Dialogue:
             self.view.pause()
             say(text)
 
-    def conclude(self, result: RunResult, seconds: float | None = None) -> None:
+    def conclude(self, result: RunResult, seconds: float | None = None, heading: str = "") -> None:
         self.exit_code, line = result.exit_code, self.view.line
         self.answer(result.answer)
         facts = [duration(seconds)] if seconds else []
@@ -103,7 +103,7 @@ class Dialogue:
             facts.append(f"{counted(len(result.changed), 'file')} changed so far")
         facts.append(money(result.cost_usd))
         colour = "red" if result.exit_code else "green"
-        heading = heading_for(result, bool(self.records.record.options["check"]))
+        heading = heading or heading_for(result, bool(self.records.record.options["check"]))
         line((heading, colour), ("".join(f" · {fact}" for fact in facts), "dim"))
         if result.error:
             line((printable(result.error), colour))

@@ -41,6 +41,10 @@ class Screen(Progress):
         self.pause()
 
     def __call__(self, event: events.Event) -> None:
+        with suppress(OSError):  # A closed terminal sends SIGHUP, which stops the turn cleanly.
+            self._show(event)
+
+    def _show(self, event: events.Event) -> None:
         if self._held is not None:
             return self._held.append(event)
         if isinstance(event, events.ModelText):

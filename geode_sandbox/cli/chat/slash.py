@@ -179,7 +179,8 @@ async def _held(chat: Dialogue, _: str) -> None:
 
 async def _review(release: bool, chat: Dialogue, reason: str) -> None:
     result = chat.session.release() if release else chat.session.reject(reason)
-    chat.conclude(result if isinstance(result, RunResult) else await result)
+    result = result if isinstance(result, RunResult) else await result
+    chat.conclude(result, heading="Released" if release else "Rejected")
 
 
 async def _help(chat: Dialogue, _: str) -> None:

@@ -94,7 +94,7 @@ def _greet(chat: Dialogue) -> None:
     origin = record.repo or record.url
     where = f"a copy of {one_line(origin)}" if origin else "an empty workspace"
     line((f"Session {record.id}", "bold"), f", in {where}")
-    line(("/help lists the commands. Ctrl-C stops a turn, and Ctrl-D leaves.\n", "dim"))
+    line(("/help lists the commands. Ctrl-D leaves.\n", "dim"))
     if state.turns:
         asked = chat.records.history()[state.turn.prompt_at]
         line(("> ", "bold cyan"), (one_line(getattr(asked, "text", ""), 300) + "\n", "dim"))
