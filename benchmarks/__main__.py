@@ -23,6 +23,7 @@ GROUPS = (
     "desktop",
     "scale",
     "egress",
+    "mcp",
     "commands",
     "crucible",
     "pages",

@@ -17,6 +17,7 @@ from geode_sandbox.cli.crucible import app as crucible
 from geode_sandbox.cli.doctor import doctor
 from geode_sandbox.cli.images import app as images
 from geode_sandbox.cli.knowledge import memory, prompt, skills
+from geode_sandbox.cli.mcp import mcp
 from geode_sandbox.cli.printing import complain, print_json
 from geode_sandbox.cli.review import review
 from geode_sandbox.cli.schedule import app as schedule
@@ -82,6 +83,7 @@ app.command()(serve)
 app.command()(stop)
 app.add_typer(schedule, name="schedule")
 app.add_typer(crucible, name="crucible")
+app.command()(mcp)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,21 +1,17 @@
 """The TCP door: its address, its TLS and its token."""
 
 import ipaddress
-import os
 import re
-import secrets
 import ssl
 from typing import NamedTuple
 
 from aiohttp.typedefs import Middleware
 
 from geode_sandbox.config.daemon import DaemonSettings
-from geode_sandbox.config.folders import config_folder
-from geode_sandbox.config.private_files import changing, read_private, replace_private
+from geode_sandbox.config.token import load_token
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.web.guard import LOOPBACK_NAMES, guard
 
-_SHORTEST_TOKEN = 16
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([^:\[\]]*))(?::([0-9]{1,5}))?")
 
 
@@ -60,28 +56,11 @@ def _tls(settings: DaemonSettings) -> ssl.SSLContext | None:
     return context
 
 
-def _load_token() -> str:
-    """It is made at first use."""
-    path = config_folder() / "token"
-    if not os.path.lexists(path):
-        with changing(path):
-            replace_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
-    token = (read_private(path) or b"").removeprefix(b"\xef\xbb\xbf").strip()
-    if not re.fullmatch(rb"[!-~]{%d,512}" % _SHORTEST_TOKEN, token):
-        raise UsageError(
-            f"{path} must hold one line of {_SHORTEST_TOKEN} to 512 ASCII characters, with no "
-            "space. Remove it to have a new token made."
-        )
-    if path.stat().st_mode & 0o077:
-        path.chmod(0o600)
-    return token.decode()
-
-
 def token_guard(settings: DaemonSettings, where: Listener) -> Middleware:
     own = f"[{where.host}]" if ":" in where.host else where.host
     hosts = {name.lower() for name in (*LOOPBACK_NAMES, own, *settings.hosts)}
     remedy = "Send `Authorization: Bearer TOKEN`, with the content of the daemon's `token` file."
-    return guard(_load_token(), hosts, open_paths=["/healthz"], remedy=remedy)
+    return guard(load_token(), hosts, open_paths=["/healthz"], remedy=remedy)
 
 
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

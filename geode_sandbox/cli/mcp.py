@@ -1,0 +1,66 @@
+"""mcp: our own MCP server."""
+
+import os
+import select
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from geode_sandbox.cli import options as o
+from geode_sandbox.cli.printing import complain
+from geode_sandbox.core.errors import UsageError
+
+
+@o.taking(o.AGENT, {name: kind for name, kind in o.CONTAINER.items() if name != "ask"})
+def mcp(
+    address: Annotated[
+        str | None, Argument(metavar="[HOST:PORT]", help="For --http. Default: 127.0.0.1:8765.")
+    ] = None,
+    http: Annotated[bool, Option("--http", help="Serve HTTP, with a token, not stdio.")] = False,
+    sandbox_tools: Annotated[
+        bool, Option("--sandbox-tools", help="Also offer bash and the container's other tools.")
+    ] = False,
+    session: Annotated[
+        str | None, Option(metavar="ID", help="Offer this session's tools, not a new one's.")
+    ] = None,
+    repo: o.Repo = None,
+    rm: o.Remove = False,
+    **chosen: Any,
+) -> None:
+    """Serve MCP, so that another agent can use ours, or work in our container.
+
+    It offers run_agent, query_memory and get_health. Your folder is not touched: review the changes
+    with `diff`, and take them with `apply`.
+
+    \b
+    Example:
+      claude mcp add sandbox -- geode-sandbox mcp --sandbox-tools
+    """
+    if address is not None and not http:
+        raise UsageError(f"{address!r} is taken for an address, which goes only with --http.")
+    if session is not None and not sandbox_tools:
+        raise UsageError("--session goes only with --sandbox-tools.")
+    from geode_sandbox.cli.driving import all_input, drive
+    from geode_sandbox.mcp_server.serving import serve
+    from geode_sandbox.mcp_server.stdio import Pipes
+    from geode_sandbox.mcp_server.terms import Terms
+    from geode_sandbox.supervisor.options import default_model
+
+    shared = {name: chosen.pop(name) for name in (*o.CONTAINER, "mcp_servers") if name in chosen}
+    if session is not None and (fixed := [*shared, *["repo"] * bool(repo), *["rm"] * rm]):
+        option = fixed[0].replace("mcp_servers", "mcp-config").replace("_", "-")
+        raise UsageError(f"A session keeps its own --{option}. Leave out that or --session.")
+    chosen["model"], chosen["base_url"] = default_model(chosen.get("model"), chosen.get("base_url"))
+    terms = Terms({**shared, "repo": o.repo_folder(repo), "keep": not rm}, chosen, session)
+    door = (address or "") if http else Pipes(all_input(), _send)
+    drive(serve(terms, door, sandbox_tools, complain))
+
+
+async def _send(data: bytes) -> None:
+    """Most replies are small, and a thread would take longer than the command that they are for."""
+    from geode_sandbox.cli.driving import write_output
+
+    if len(data) <= select.PIPE_BUF and select.select([], [1], [], 0)[1]:
+        data = data[os.write(1, data) :]
+    if data:
+        await write_output(1, data)

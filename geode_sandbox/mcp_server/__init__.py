@@ -1,0 +1,1 @@
+"""Our own MCP server: the agent, and the container's tools, for other hosts."""

@@ -1,0 +1,67 @@
+"""Work that a client waits for: it hears of the progress, and its cancel reaches the work once."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import anyio
+
+from geode_sandbox.core.events import CallStarted, Event, Notice, Observer, Working
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.core.text import gist, one_line
+
+T = TypeVar("T")
+Report = Callable[[float, None, str], Awaitable[None]]
+
+# Some hosts give up on a call that reports nothing for a while.
+_QUIET_SECONDS = 10
+
+
+class Following:
+    def __init__(self) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+
+    async def close(self) -> None:
+        """A transport that shuts down leaves its calls, and each may have a container."""
+        for task in self._running:
+            if not task.cancelling():
+                task.cancel()
+        await to_the_end(asyncio.gather(*self._running, return_exceptions=True))
+
+    async def run(self, work: Callable[[Observer], Coroutine[Any, Any, T]], report: Report) -> T:
+        loop, news = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+        def observe(event: Event) -> None:
+            if line := _line(event):
+                loop.call_soon_threadsafe(news.put_nowait, line)
+
+        async def tell() -> None:
+            line = "Working"
+            for count in itertools.count(1):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_QUIET_SECONDS):
+                        line = await news.get()
+                await report(count, None, line)
+
+        task, teller = asyncio.create_task(work(observe)), asyncio.create_task(tell())
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            teller.cancel()
+            # The SDK repeats its cancel at every wait, which would cut a receipt's closing short.
+            if task.cancelling() or task.cancel():
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([task])
+
+
+def _line(event: Event) -> str:
+    match event:
+        case Working(status=text) | Notice(text=text):
+            return one_line(text, 500)
+        case CallStarted(tool=tool, arguments=arguments):
+            return f"{one_line(tool)} {gist(arguments, 200)}"
+    return ""

@@ -1,0 +1,86 @@
+"""Serving on HTTP: on loopback, to the holder of the token."""
+
+import asyncio
+import hmac
+import socket
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import uvicorn
+from mcp.server.lowlevel import Server
+from mcp.server.transport_security import TransportSecuritySettings
+from starlette.datastructures import Headers
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from geode_sandbox.config.hosts import Target, parse_target
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.mcp_server.stdio import MAX_REQUEST
+
+PORT = 8765
+_LOOPBACK = {"127.0.0.1": socket.AF_INET, "localhost": socket.AF_INET, "::1": socket.AF_INET6}
+
+
+def listen(address: str) -> socket.socket:
+    host, _, port = address.rpartition(":")
+    try:
+        if port.isdecimal() and int(port) == 0:  # Any free one.
+            target = Target(parse_target(host or "127.0.0.1", PORT).host, 0)
+        else:
+            is_bare = port.isdecimal() and not host
+            target = parse_target(f"127.0.0.1:{port}" if is_bare else address or "127.0.0.1", PORT)
+    except ValueError as error:
+        raise UsageError(f"--http: {address!r} is not like 127.0.0.1:{PORT}.") from error
+    if target.host not in _LOOPBACK:
+        raise UsageError(
+            f"--http: the token would cross the network in the clear at {target.host}. Listen on "
+            "127.0.0.1, and reach that through an SSH tunnel."
+        )
+    try:
+        return socket.create_server(target, family=_LOOPBACK[target.host])
+    except OSError as error:
+        raise UsageError(
+            f"--http: {target} cannot be used: {error.strerror}. Give another port."
+        ) from error
+
+
+async def serve_http(
+    server: Server[Any], listener: socket.socket, token: str, say: Callable[[str], None]
+) -> None:
+    hosts = [f"{Target(name, 0).bracketed}:*" for name in _LOOPBACK]
+    # No origin is listed, so no page in a browser is let in.
+    security = TransportSecuritySettings(allowed_hosts=hosts)
+    app = server.streamable_http_app(transport_security=security, max_request_body_size=MAX_REQUEST)
+    config = uvicorn.Config(
+        _guarded(app, token), log_config=None, access_log=False, timeout_graceful_shutdown=1
+    )
+    web = _Web(config)
+    say(f"Serving MCP at http://{Target(*listener.getsockname()[:2])}/mcp")
+    await to_the_end(asyncio.create_task(web.serve([listener])), web.stop)
+
+
+class _Web(uvicorn.Server):
+    def stop(self) -> None:
+        self.should_exit = True
+
+    def capture_signals(self) -> Any:
+        return nullcontext()  # The command has its own handlers.
+
+
+def _guarded(app: ASGIApp, token: str) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan" or _has_token(Headers(scope=scope), token):
+            return await app(scope, receive, send)
+        reason = "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`."
+        refusal = JSONResponse({"error": reason}, 401, {"WWW-Authenticate": "Bearer"})
+        return await refusal(scope, receive, send)
+
+    return guarded
+
+
+def _has_token(headers: Headers, token: str) -> bool:
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    is_right = hmac.compare_digest(given.strip().encode(), token.encode())
+    return is_right and scheme.lower() == "bearer"

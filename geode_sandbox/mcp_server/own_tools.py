@@ -1,0 +1,99 @@
+"""The tools that the server always has: run_agent, query_memory and get_health."""
+
+import os
+from collections import Counter
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import Field
+
+from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.mcp_server.terms import Terms
+from geode_sandbox.models.providers import PROVIDERS
+from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.supervisor.memory import query_memory
+from geode_sandbox.supervisor.options import checked_task
+from geode_sandbox.supervisor.session import Session
+from geode_sandbox.tools.tool import FilledText, Tool
+
+_MAX_CHANGES = 200
+
+
+class OwnTool(Tool):
+    """As with the agent's tools, the fields are the schema. These belong to no session's plan."""
+
+    async def answer(self, terms: Terms, observe: Observer) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class RunAgent(OwnTool):
+    name = "run_agent"
+    description = (
+        "Have an agent carry out a task in a new container, on a copy of the user's repo. It can "
+        "read, search and edit files, and has no shell. The user's own folder is not changed: they "
+        "take the changes with `geode-sandbox apply SESSION`."
+    )
+
+    prompt: FilledText = Field(description="The task, with all that the agent needs to know.")
+    time_budget_s: float | None = Field(
+        None, gt=0, allow_inf_nan=False, description="It is cut down to the operator's maximum."
+    )
+
+    async def answer(self, terms: Terms, observe: Observer) -> dict[str, Any]:
+        task, seconds = checked_task(self.prompt), terms.time_budget(self.time_budget_s)
+        own = {"mode": "headless", "time_budget": seconds, "task": task, "on_event": observe}
+        options: dict[str, Any] = terms.container | terms.agent | own
+        async with terms.agents, Session.open(**options) as session:
+            result = await session.run(task)
+            states = Counter(receipt.state for receipt in session.receipts)
+        return {
+            "text": result.answer,
+            "rounds": result.rounds,
+            "termination_reason": result.status,
+            "verified": result.verified,
+            "error": result.error,
+            "session": result.session,
+            "receipts": {"count": states.total(), "states": dict(states)},
+            "changed": [change.to_json() for change in result.changed[:_MAX_CHANGES]],
+            "changed_count": len(result.changed),
+            "cost_usd": result.cost_usd,
+            "time_budget_s": seconds,
+        }
+
+
+class QueryMemory(OwnTool):
+    name = "query_memory"
+    description = "Search what the user's agent remembers of this project and of their preferences."
+
+    query: FilledText = Field(max_length=1000)
+
+    async def answer(self, terms: Terms, observe: Observer) -> dict[str, Any]:
+        notes = await in_thread(lambda: query_memory(self.query, terms.container["repo"]))
+        return {"results": [note._asdict() for note in notes]}
+
+
+class GetHealth(OwnTool):
+    name = "get_health"
+    description = "The version, the model, and whether its key and the container engine are there."
+
+    async def answer(self, terms: Terms, observe: Observer) -> dict[str, Any]:
+        keys = {n: bool(os.environ.get(p.key_variable, "").strip()) for n, p in PROVIDERS.items()}
+        try:
+            engine = await in_thread(connect)
+            await engine.run(engine.api.ping)
+            problem = None
+        except EngineError as error:
+            problem = str(error)
+        return {
+            "version": version("geode-sandbox"),
+            "model": terms.agent["model"],
+            "keys": keys,
+            "docker": problem is None,
+            "docker_error": problem,
+            "session": terms.session,
+        }
+
+
+OWN_TOOLS: dict[str, type[OwnTool]] = {t.name: t for t in (RunAgent, QueryMemory, GetHealth)}

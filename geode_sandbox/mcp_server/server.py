@@ -1,0 +1,130 @@
+"""What the server answers to `tools/list` and `tools/call`."""
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+from mcp import types
+from mcp.server import ServerRequestContext
+from mcp.server.lowlevel import Server
+
+from geode_sandbox.agent.telling import tool_result
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.messages import Image, ToolCall, ToolSchema
+from geode_sandbox.core.text import cut, one_line
+from geode_sandbox.mcp_server.following import Following
+from geode_sandbox.mcp_server.own_tools import OWN_TOOLS
+from geode_sandbox.mcp_server.terms import Terms
+from geode_sandbox.mcp_server.workplace import Workplace
+from geode_sandbox.tools.tool import MAX_OUTPUT, BadArguments
+
+_READS = ("read_file", "glob", "grep", "diff", "query_memory", "get_health")
+# There is no `apply`: only the user may write to their own folder.
+_DIFF = ToolSchema(
+    name="diff",
+    description="The workspace's changes so far, as a git patch.",
+    parameters={"type": "object", "properties": {}},
+)
+_INSTRUCTIONS = """\
+These tools work in a container, on a copy of the user's repo at /workspace. Use them in place of \
+your own shell and file tools, which do not see the copy. Each change gets a receipt. The user's \
+own folder changes only when they run `geode-sandbox apply {0}`, so tell them that when you are \
+done."""
+
+
+def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> Server[Any]:
+    async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
+        schemas = [
+            ToolSchema(name=name, description=tool.description, parameters=tool.parameters())
+            for name, tool in OWN_TOOLS.items()
+        ]
+        if workplace:
+            with suppress(GeodeError):  # It has been told on stderr, and `diff` will tell it too.
+                schemas += await calls.run(lambda _: _offered(workplace), _nobody)
+            schemas.append(_DIFF)
+        return types.ListToolsResult(tools=list(map(_listed, schemas)))
+
+    async def call_tool(
+        context: ServerRequestContext[Any], request: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        async def work(observe: Observer) -> types.CallToolResult:
+            try:
+                return await _call(terms, workplace, request.name, request.arguments or {}, observe)
+            except (BadArguments, GeodeError) as error:
+                return _result(str(error), is_error=True)
+
+        return await calls.run(work, context.session.report_progress)
+
+    return Server(
+        "geode-sandbox",
+        version=version("geode-sandbox"),
+        instructions=_INSTRUCTIONS.format(workplace.id) if workplace else None,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+        # No schema of ours asks for headers, and the SDK would list the tools at each call to see.
+        get_tool_input_schema=lambda _: None,
+    )
+
+
+async def _offered(workplace: Workplace) -> list[ToolSchema]:
+    return await (await workplace.session()).tools()
+
+
+async def _call(
+    terms: Terms,
+    workplace: Workplace | None,
+    name: str,
+    arguments: dict[str, Any],
+    observe: Observer,
+) -> types.CallToolResult:
+    if tool := OWN_TOOLS.get(name):
+        answer = await tool.parse(arguments).answer(terms, observe)
+        answer = json.loads(_valid(json.dumps(answer, ensure_ascii=False)))
+        is_error = answer.get("termination_reason", "completed") != "completed"
+        result = _result(json.dumps(answer, ensure_ascii=False), is_error)
+        return result.model_copy(update={"structured_content": answer})
+    if workplace is None:
+        raise BadArguments(
+            f"There is no tool {one_line(name, 80)!r}. These are: {', '.join(OWN_TOOLS)}. The "
+            "container's own are offered only with --sandbox-tools."
+        )
+    session = await workplace.session()
+    if name == _DIFF.name:
+        patch = (await session.diff()).decode(errors="replace")
+        return _result(cut(patch, 2 * MAX_OUTPUT) or "[No change.]")
+    called = await session.call(name, **arguments)
+    told = tool_result(ToolCall(id="", name=name, arguments={}), called)
+    receipt = called.receipt and called.receipt.number
+    facts = {"session": session.id, "status": called.status, "receipt": receipt}
+    # Not as structured content, which some hosts show their model in place of the text.
+    meta = {"geode-sandbox": {**facts, "exit_code": called.exit_code}}
+    return _result(told.text, told.is_error, told.images, meta)
+
+
+def _result(
+    text: str, is_error: bool = False, images: Iterable[Image] = (), meta: Any = None
+) -> types.CallToolResult:
+    blocks: list[types.ContentBlock] = [types.TextContent(text=_valid(text))]
+    blocks += (types.ImageContent(data=each.data, mime_type=each.media_type) for each in images)
+    return types.CallToolResult(content=blocks, is_error=is_error, _meta=meta)
+
+
+def _valid(text: str) -> str:
+    """A file's name need not be UTF-8, and a message must be."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _listed(schema: ToolSchema) -> types.Tool:
+    return types.Tool(
+        name=schema.name,
+        description=schema.description,
+        input_schema=schema.parameters,
+        annotations=types.ToolAnnotations(read_only_hint=schema.name in _READS),
+    )
+
+
+async def _nobody(*_: object) -> None:
+    return None

@@ -1,0 +1,41 @@
+"""Serving on stdin and stdout."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from typing import Any, NamedTuple, cast
+
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.lines import Lines, LineTooLong
+
+MAX_REQUEST = 128 * 2**20
+
+
+class Pipes(NamedTuple):
+    """In place of the SDK's own, which cost three threads a call and cannot be interrupted."""
+
+    incoming: AsyncIterable[bytes]
+    send: Callable[[bytes], Awaitable[None]]
+
+    async def lines(self) -> AsyncIterator[str]:
+        cutter = Lines(MAX_REQUEST)
+        async for data in self.incoming:
+            for line in filter(bytes.strip, cutter.feed(data)):
+                yield line.decode("utf-8-sig", "replace")
+
+    async def write(self, text: str) -> None:
+        await self.send(text.encode())
+
+    async def flush(self) -> None:
+        return None
+
+
+async def serve_stdio(server: Server[Any], pipes: Pipes) -> None:
+    try:
+        async with stdio_server(cast(Any, pipes.lines()), cast(Any, pipes)) as (read, write):
+            await server.run(read, write, server.create_initialization_options())
+    except* BrokenPipeError:
+        pass  # The host has gone.
+    except* LineTooLong:
+        raise UsageError(f"A request is over {MAX_REQUEST // 2**20} MiB. Send less.") from None

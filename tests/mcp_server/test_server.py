@@ -1,0 +1,191 @@
+"""Our server, as a real process, driven by the SDK's own client."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+from contextlib import asynccontextmanager
+
+import httpx2
+import pytest
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+
+from tests.cli.commands import json_of, own_containers, started, succeeds
+from tests.helpers import COMMAND, containers_of, docker, gsb, make_repo
+from tests.mcp_client.serving import PIXEL
+from tests.mocks.chat import MockChat
+
+OWN = ["run_agent", "query_memory", "get_health"]
+
+
+def over_stdio(*arguments, mode="auto"):
+    arguments = ["mcp", *map(str, arguments)]
+    server = StdioServerParameters(command=COMMAND, args=arguments, env=dict(os.environ), cwd="/")
+    return Client(server, mode=mode)
+
+
+@asynccontextmanager
+async def over_http(url, token, mode):
+    async with (
+        httpx2.AsyncClient(headers={"Authorization": f"Bearer {token}"}, timeout=60) as web,
+        Client(streamable_http_client(url, http_client=web), mode=mode) as client,
+    ):
+        yield client
+
+
+async def text(client, tool, **arguments):
+    result = await client.call_tool(tool, arguments)
+    assert not result.is_error, result
+    return result.content[0].text
+
+
+async def cancel_a_command(client, session):
+    command = "touch /dev/shm/begun; sleep 600"
+    call = asyncio.create_task(client.call_tool("bash", {"command": command}))
+    wait = "until rm /dev/shm/begun; do sleep 0.02; done"
+    await asyncio.to_thread(docker, "exec", *containers_of(session), "sh", "-c", wait)
+    call.cancel()
+    await asyncio.wait([call])
+    assert (await text(client, "bash", command="echo next", timeout=20)).startswith("next\n")
+    assert json_of("log", session)["receipts"][-2]["outcome"] == "cancelled"
+
+
+async def test_another_agent_works_in_the_container_over_stdio(home, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a.txt": "one\n", "dot.png": PIXEL})
+    async with over_stdio("--sandbox-tools", "--repo", repo) as client:
+        names = [tool.name for tool in (await client.list_tools()).tools]
+        assert {*OWN, "bash", "edit_file", "diff"} <= {*names} and "apply" not in names
+        edit = await client.call_tool("edit_file", {"path": "a.txt", "old": "one", "new": "twö"})
+        session = edit.meta["geode-sandbox"]["session"]
+        assert edit.meta["geode-sandbox"]["receipt"] == 1 and session in client.instructions
+        assert "+twö" in await text(client, "diff")
+        picture = await client.call_tool("read_file", {"path": "dot.png"})
+        assert picture.content[1].mime_type == "image/png"
+        failed = await client.call_tool("bash", {"command": r"touch /tmp/$'\xff'; exit 3"})
+        assert failed.is_error and "[Exit code 3.]" in failed.content[0].text
+        for name, arguments, why in [
+            ("upload", {"source": "/etc", "path": "x"}, "not available"),
+            ("bash", {"cmd": "ls"}, "bash takes: command"),
+            ("run_agent", {"prompt": "Go", "policy": "benchmark"}, "run_agent takes: prompt"),
+        ]:
+            refused = await client.call_tool(name, arguments)
+            assert refused.is_error and why in refused.content[0].text
+        await cancel_a_command(client, session)
+        assert (repo / "a.txt").read_text() == "one\n"
+        succeeds("apply", session)
+        assert (repo / "a.txt").read_text() == "twö\n"
+    assert own_containers(running=True) == []
+    async with over_stdio("--sandbox-tools", "--session", session[:6], mode="legacy") as client:
+        assert (await text(client, "bash", command="cat a.txt")).startswith("twö\n")
+
+
+async def test_run_agent_has_no_shell_under_any_policy(home, tmp_path, monkeypatch):
+    monkeypatch.setenv("ZAI_API_KEY", "a-key-that-is-never-shown")
+    (policy := tmp_path / "all.toml").write_text('[tools]\nallow = ["*"]')
+    calls = [
+        {"name": "bash", "arguments": {"command": "touch by-bash"}},
+        {"name": "write_file", "arguments": {"path": "a.txt", "content": "a"}},
+    ]
+    heard, asked, loop = [], asyncio.Event(), asyncio.get_running_loop()
+
+    def stall(_):
+        loop.call_soon_threadsafe(asked.set)
+        return {"fault": "silence"}
+
+    async def progress(number, total, message):
+        heard.append(message)
+
+    with MockChat([{"calls": calls}, {"text": "Done"}, stall]) as mock:
+        async with over_stdio(*mock.options, "--policy", policy, "--judge", "none") as client:
+            assert [tool.name for tool in (await client.list_tools()).tools] == OWN
+            assert (await client.call_tool("bash", {"command": "true"})).is_error
+            health = await text(client, "get_health")
+            assert "never-shown" not in health
+            health = json.loads(health)
+            assert (health["model"], health["docker"]) == ("local/mock", True)
+            assert (health["keys"]["zai"], health["keys"]["openai"]) == (True, False)
+
+            arguments = {"prompt": "Go", "time_budget_s": 9999}
+            result = await client.call_tool("run_agent", arguments, progress_callback=progress)
+            answer = result.structured_content
+            assert (answer["text"], answer["termination_reason"]) == ("Done", "completed")
+            assert (answer["rounds"], answer["time_budget_s"]) == (2, 600)
+            assert answer["changed"] == [{"path": "/workspace/a.txt", "kind": "created"}]
+            assert answer["receipts"] == {"count": 1, "states": {"committed": 1}}
+            found = await client.call_tool("query_memory", {"query": "done"})
+            assert [
+                (each["origin"], each["text"]) for each in found.structured_content["results"]
+            ] == [(f"session {answer['session']}", "Done")]
+            offered = {tool["function"]["name"] for tool in mock.requests[0]["tools"]}
+            assert "git" in offered and not offered & {"bash", "terminal", "delegate", "computer"}
+            assert "write_file a.txt" in heard
+
+            call = asyncio.create_task(client.call_tool("run_agent", {"prompt": "Wait"}))
+            await asked.wait()
+            call.cancel()
+            while own_containers(running=True):
+                await asyncio.sleep(0.05)
+    assert sorted(row["status"] for row in json_of("ls")) == ["completed", "user_cancelled"]
+
+
+async def test_http_serves_only_the_holder_of_the_token(home):
+    with started("mcp", "--http", "127.0.0.1:0", "--sandbox-tools", text=True) as process:
+        url = next(found[0] for line in process.stderr if (found := re.search("http:.*", line)))
+        token = (home / "token").read_text().strip()
+        right = {"Authorization": f"Bearer {token}"}
+        async with httpx2.AsyncClient(trust_env=False) as web:
+            for headers, status in [
+                ({}, 401),
+                ({"Authorization": f"Bearer {token[:-1]}"}, 401),
+                ({"Authorization": "Bearer é".encode()}, 401),
+                ({**right, "Host": "elsewhere.example"}, 421),
+                ({**right, "Origin": "http://localhost:3000"}, 403),
+            ]:
+                assert (await web.post(url, headers=headers, json={})).status_code == status
+        for mode in ("auto", "legacy"):
+            async with over_http(url, token, mode) as client:
+                assert "bash" in [tool.name for tool in (await client.list_tools()).tools]
+                session = json.loads(await text(client, "get_health"))["session"]
+                await cancel_a_command(client, session)
+        process.send_signal(signal.SIGTERM)
+        assert "Traceback" not in process.stderr.read()
+    assert own_containers(running=True) == [] and len(own_containers()) == 1
+
+
+def test_bad_lines_are_survived_and_an_unused_session_is_not_kept(home):
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    hello["clientInfo"] = {"name": "test", "version": "1"}
+    requests = [{"method": "initialize", "params": hello}, {"method": "tools/list"}]
+    with started("mcp", "--sandbox-tools", stdin=subprocess.PIPE) as process:
+        for number, request in enumerate(requests):
+            line = json.dumps({"jsonrpc": "2.0", "id": number, **request}).encode()
+            process.stdin.write(b"\xff not JSON\n\n\xef\xbb\xbf" + line + b"\r\n")
+            process.stdin.flush()
+            assert json.loads(process.stdout.readline()).keys() == {"jsonrpc", "id", "result"}
+        rest, errors = process.communicate()
+    assert (process.returncode, rest) == (0, b"") and b"Traceback" not in errors
+    assert (json_of("ls"), own_containers()) == ([], [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "why"),
+    [(["--policy", "nope"], "no policy 'nope'"), (["--session", "a"], "only with --sandbox-tools")],
+)
+def test_a_mistake_stops_the_start(home, arguments, why):
+    done = gsb("mcp", *arguments, input="")
+    assert (done.returncode, done.stdout) == (2, "") and why in done.stderr
+
+
+def test_http_listens_only_on_a_free_port_of_loopback():
+    from geode_sandbox.core.errors import UsageError
+    from geode_sandbox.mcp_server.http import listen
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        for address, why in [("0.0.0.0:0", "in the clear"), ("a b", "not like"), (port, "in use")]:
+            with pytest.raises(UsageError, match=why):
+                listen(address)
