@@ -20,6 +20,7 @@ from geode_sandbox.mcp_client.trouble import Trouble
 _MAX_LINES = 100_000
 _MAX_BYTES = 8 * MAX_MESSAGE
 _LEAVING_SECONDS = 2
+_NOT_FOUND = 127
 
 
 @asynccontextmanager
@@ -84,6 +85,8 @@ class _Reader:
             self._give_up("was lost with the container")
         elif outcome.out_of_memory:
             self._give_up("was killed at the container's memory limit")
+        elif outcome.exit_code == _NOT_FOUND:
+            self._give_up("exited with code 127. Install it in the image, or with --setup")
         elif outcome.exit_code is None:
             self._give_up(f"was stopped by the container. {outcome.output}".rstrip(". "))
         else:

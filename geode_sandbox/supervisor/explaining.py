@@ -38,6 +38,9 @@ async def explain_call(policy: Policy, tool: str, arguments: dict[str, Any] | No
     if tool not in TOOL_NAMES and not tool.startswith("mcp__"):
         nearest = difflib.get_close_matches(tool.lower(), [*TOOL_NAMES, "network"], 1, 0)[0]
         raise UsageError(f"There is no tool named {tool!r}. The nearest is {nearest!r}.")
+    if tool.startswith("mcp__"):
+        note = "A server must also list the tool, and its config declare an effect and resources."
+        return Explanation(*policy.tools.ruling(tool), note)
     listener = _Listener()
     call, context = (
         Call(tool, arguments or {}, AGENT_TOOLS),

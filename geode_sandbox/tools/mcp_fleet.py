@@ -18,7 +18,8 @@ from geode_sandbox.tools.tool import Done, Order
 _VETTING_SECONDS = 10
 _UNDECLARED = (
     "the config declares no effect and resources. For a server that changes things, give it "
-    'effect = "mutate" and resources = ["server", "workspace"]'
+    'effect = "mutate" and resources = ["server", "workspace"], or put those under [mcp] in '
+    "config.toml for all servers"
 )
 
 

@@ -44,6 +44,7 @@ def test_check_exits_2_for_a_policy_that_is_not_valid(file):
         (["read_file"], "allow", "tools.allow lists 'read_file'"),
         (["bash"], "deny", "no list in [tools] names it"),
         (["grep", '{"pattern": "x"}'], "deny", "tools.deny lists 'grep'"),
+        (["mcp__a__b"], "deny", "no list in [tools] names it"),
         (["write_file"], "ask", "tools.ask lists 'write_file'"),
         (["write_file", '{"path": "a", "content": ""}'], "ask", "tools.ask lists 'write_file'"),
         (["read_file", '{"file": "a"}'], "deny", "read_file takes: path"),

@@ -14,6 +14,7 @@ variable grow pid odd.name""".split()  # noqa: SIM905
 tools = {"echo": TEXT, "write": TEXT, **{name: {"type": "object"} for name in PLAIN}}
 tools["far_schema"] = {"type": "object", "properties": {"a": {"$ref": "http://localhost:1/a"}}}
 cancelled = []
+IS_MODERN = "MODERN" in os.environ
 
 
 def png():
@@ -68,6 +69,8 @@ def answer(method, params):
     if method == "initialize":
         info = {"name": "rough", "version": "1"}
         return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
+    if method == "server/discover":
+        return {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}
     if method == "tools/call":
         return call(params["name"], params.get("arguments", {}))
     start = int(params.get("cursor", 0))
@@ -95,6 +98,8 @@ def serve_http(port):
 
 def reply(request):
     result = answer(request["method"], request.get("params", {}))
+    if IS_MODERN:
+        result |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
     return json.dumps({"jsonrpc": "2.0", "id": request["id"], "result": result})
 
 
@@ -109,7 +114,7 @@ for line in sys.stdin:
         cancelled.append(params["requestId"])
     elif params.get("name") == "wait":
         append("/dev/shm/waiting", "once")
-    elif params.get("name") == "refuse":
+    elif params.get("name") == "refuse" or (IS_MODERN and request["method"] == "initialize"):
         error = {"code": -32602, "message": "Not today"}
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], "error": error}), flush=True)
     elif "id" in request:

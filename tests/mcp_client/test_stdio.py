@@ -15,6 +15,8 @@ SERVERS = {
     "rough": rough(tools=READS),
     "hasty": rough(tools=READS, timeout=1),
     "private": rough(personal=True),
+    "modern": rough(env={"MODERN": "1"}),
+    "mute": {"command": "sleep", "args": ["600"], "start_timeout": 0.5, **CHANGES},
     "absent": {"command": "no-such-program", **CHANGES},
     "undeclared": rough(effect=None, tools={"echo": {"effect": "read"}, "ecko": {}}),
     "off": rough(disabled=True),
@@ -64,8 +66,14 @@ async def test_a_server_that_cannot_start_is_named_and_left_to_cool(box):
     refused = await box.call("mcp__absent__anything")
     assert "'absent' exited with code 127" in refused.output
     assert "no-such-program: No such file" in refused.output
+    assert "'mute' did not answer in 0.5 s" in (await box.call("mcp__mute__anything")).output
+    assert (await box.call("bash", command="grep -l '^sleep' /proc/*/comm")).output == ""
     assert server_events(box).count(("mcp_server_failed", "absent")) == 1
     assert ("mcp_server_connected", "rough") in server_events(box)
+
+
+async def test_a_server_that_knows_only_the_newer_handshake_works(box):
+    assert await output(box, "mcp__modern__echo", text="new") == "new"
 
 
 async def test_a_start_and_a_call_each_have_their_own_changes(box):
