@@ -8,7 +8,7 @@ from statistics import median
 from benchmarks import peer
 from benchmarks.measuring import Row, faster, interleaved, timed
 from geode_sandbox import Session
-from geode_sandbox.sandbox.container import SESSION_LABEL
+from geode_sandbox.sandbox.backend import SESSION_LABEL
 
 _ROUNDS = 20
 _PEER = "docker exec"

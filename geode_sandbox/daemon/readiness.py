@@ -4,8 +4,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.daemon.logs import log
 from geode_sandbox.daemon.terms import Terms
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.options import choose_options
 from geode_sandbox.supervisor.session_secrets import sealed_secrets
@@ -21,5 +20,6 @@ async def check_readiness(terms: Terms) -> None:
         if terms.has_chosen_model:
             raise
         log("no_model", error=str(error))  # It can still serve commands, which bring their own.
-    engine = await in_thread(connect)
-    await engine.run(find_image, engine, options.image, lambda text: log("working", status=text))
+    backend = await in_thread(lambda: open_backend(options.backend))
+    await backend.capacity()
+    await backend.find_image(options.image, lambda text: log("working", status=text))

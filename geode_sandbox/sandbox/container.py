@@ -1,50 +1,26 @@
 """A session's Docker container, from its making to its removal. Every method blocks."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, cast
 
 from docker.errors import APIError, NotFound
 from docker.types import Mount
 
-from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE, parent
+from geode_sandbox.sandbox.backend import (
+    GUEST_CAPABILITIES,
+    SETUP_LABEL,
+    Blueprint,
+    Condition,
+    labels_for,
+)
 from geode_sandbox.sandbox.confinement import fitted, join_networks, limits, open_network, ulimits
 from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.launch import Fittings
 from geode_sandbox.sandbox.toolbox import GUEST_COMMAND, fill_toolbox, toolbox_mount, toolbox_name
-
-SESSION_LABEL = "geode-sandbox.session"
-OWNER_LABEL = "geode-sandbox.owner"
-SETUP_LABEL = "geode-sandbox.setup"
-
-_GUEST_CAPABILITIES = ["SETUID", "SETGID", "KILL", "CHOWN", "DAC_OVERRIDE", "FOWNER"]
-_LOADER_VARIABLES = ("LD_", "GLIBC_", "GCONV_", "LOCPATH", "MALLOC_")
-
-
-class Blueprint(NamedTuple):
-    session: str
-    owner: str
-    image: str
-    image_variables: Iterable[str]
-    policy: Policy
-    empty_volumes: Sequence[str] = ()
-    """Those that must not start with the image's files, as a copy's must not."""
-    on_volume: bool = True
-    fittings: Fittings = Fittings()
-
-
-def labels_for(session: str, owner: str) -> dict[str, str]:
-    return {SESSION_LABEL: session, OWNER_LABEL: owner}
-
-
-class Condition(NamedTuple):
-    state: Literal["running", "stopped", "gone"]
-    has_our_guest: bool = True
-    """False for a container that another version made, whose guest may speak differently."""
 
 
 class Container:
@@ -147,7 +123,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         network_mode=open_network(engine) if blueprint.policy.network.mode == "open" else "none",
         extra_hosts={hostname: "127.0.0.1"},
         cap_drop=["ALL"] if unprivileged else None,
-        cap_add=_GUEST_CAPABILITIES if unprivileged or fittings.cap_drop else None,
+        cap_add=GUEST_CAPABILITIES if unprivileged or fittings.cap_drop else None,
         security_opt=None if policy.sudo and not unprivileged else ["no-new-privileges"],
         **limits,
         ulimits=ulimits(engine),
@@ -155,7 +131,6 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         # The engine would otherwise write the whole channel to its log.
         log_config={"type": "none"},
     )
-    loader_variables = (v for v in blueprint.image_variables if v.startswith(_LOADER_VARIABLES))
     created = engine.api.create_container(
         blueprint.image,
         name=f"geode-sandbox-{blueprint.session}-{os.urandom(3).hex()}",
@@ -164,7 +139,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         user="0:0",
         working_dir="/",
         hostname=hostname,
-        environment=dict.fromkeys(loader_variables, ""),
+        environment=dict.fromkeys(blueprint.cleared_variables, ""),
         labels={**labels, SETUP_LABEL: ""},
         # An image's health check would run as root, outside any call.
         healthcheck={"Test": ["NONE"]},

@@ -7,7 +7,8 @@ from typing import Any
 
 from docker.errors import APIError
 
-from geode_sandbox.sandbox.container import OWNER_LABEL, SESSION_LABEL, Container
+from geode_sandbox.sandbox.backend import OWNER_LABEL, SESSION_LABEL
+from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.recipe import BASE, DESKTOP, IMAGE_LABEL, TOOLBOX
 from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
@@ -39,11 +40,6 @@ def copied_images(engine: Engine, owner: str) -> dict[str, str]:
     """The images made from this owner's containers, each with the session that it was made for."""
     images = engine.api.images(filters=_labelled(owner))
     return {image["Id"]: image["Labels"][SESSION_LABEL] for image in images}
-
-
-def remove_copy(engine: Engine, owner: str, session: str) -> None:
-    """A fork's image. One that a later fork stands on goes when that one's does."""
-    remove_images(engine, engine.api.images(quiet=True, filters=_labelled(owner, session)))
 
 
 def remove_images(engine: Engine, images: Collection[str]) -> int:

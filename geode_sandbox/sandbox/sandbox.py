@@ -10,9 +10,8 @@ from geode_sandbox.core.errors import EngineError, SandboxLost
 from geode_sandbox.core.progress import Report
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest import wire
-from geode_sandbox.sandbox.attach import attach
+from geode_sandbox.sandbox.backend import Box
 from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, GuestSilent, Sink
-from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.outcome import Outcome
@@ -32,7 +31,7 @@ class ContainerGone(SandboxLost):
 class Sandbox:
     def __init__(
         self,
-        container: Container,
+        container: Box,
         policy: ContainerPolicy,
         user: str,
         environment: dict[str, str],
@@ -79,13 +78,8 @@ class Sandbox:
 
     async def launch(self) -> None:
         """Start the stopped container. `begin` must follow."""
-        engine = self.container.engine
-        for _ in range(2):
-            self._channel = await attach(engine, self.container.id)
-            if await engine.run(self.container.start, self._report):
-                return await self._greet(again=False)
-            self.disconnect()
-        raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
+        self._channel = await self.container.launch(self._report)
+        await self._greet(again=False)
 
     def taking_over(self, started: "Sandbox") -> "Sandbox":
         """In place of `launch`, where another has launched the container and not begun."""
@@ -105,15 +99,15 @@ class Sandbox:
             raise SandboxLost("The session is closed. Open it again with `Session.resume`.")
         if self._channel and isinstance(self._channel.error, GuestFault):
             raise self._channel.error
-        engine = self.container.engine
+        container = self.container
         if self._channel and isinstance(self._channel.error, GuestSilent):
-            await engine.run(self.container.stop)
-        state = (await engine.run(self.container.condition)).state
-        if state == "running":
+            await container.stop()
+        condition = await container.condition()
+        if condition.state == "running":
             try:
-                self._channel = await attach(engine, self.container.id)
+                self._channel = await container.attach()
                 # The engine lets us attach to one that has just stopped, and then says nothing.
-                if (await engine.run(self.container.condition)).state != "running":
+                if (await container.condition()).state != "running":
                     self.channel.lose("it stopped")
                 await self._greet(again=True)
                 status = await self.ask({"do": "status"})
@@ -125,26 +119,15 @@ class Sandbox:
                 raise
             except EngineError:
                 # It was on its way down when we looked.
-                await engine.run(self.container.stop)
+                await container.stop()
         try:
-            if state != "gone":
-                await self._relaunch()
+            if condition.state != "gone":
+                await self.launch()
                 return False
         except EngineError:
-            if (await engine.run(self.container.condition)).state != "gone":
+            if (condition := await container.condition()).state != "gone":
                 raise
-        raise ContainerGone("The session's container has been removed.")
-
-    async def _relaunch(self) -> None:
-        engine = self.container.engine
-        try:
-            await self.launch()
-        except EngineError:
-            if await engine.run(lambda: engine.name) != "Podman":
-                raise
-            # It tidies up after a stop has returned, which spoils a start that follows at once.
-            await asyncio.sleep(1)
-            await self.launch()
+        raise ContainerGone(f"The session's container {condition.how}.")
 
     async def survey(self) -> Outcome:
         user = "root" if self._launch else self._user
@@ -210,11 +193,11 @@ class Sandbox:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.channel.closed.wait(), _STOP_SECONDS)
         self.disconnect()
-        await self.container.engine.run(self.container.stop)
+        await self.container.stop()
 
     async def remove(self) -> None:
         self.disconnect()
-        await self.container.engine.run(self.container.remove)
+        await self.container.remove()
 
     def disconnect(self) -> None:
         if self._channel:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 from docker.errors import APIError
 
 from geode_sandbox.config.policy import ContainerPolicy
+from geode_sandbox.sandbox.backend import labels_for
 from geode_sandbox.sandbox.confinement import fitted, join_networks, limits, ulimits
-from geode_sandbox.sandbox.container import Container, labels_for
+from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.launch import Fittings
 from geode_sandbox.sandbox.leftovers import remove_containers

@@ -3,22 +3,25 @@
 from collections.abc import Awaitable, Callable
 
 from geode_sandbox.core.tasks import to_the_end
-from geode_sandbox.sandbox.container import Blueprint, Container
-from geode_sandbox.sandbox.engine import Engine
+from geode_sandbox.sandbox.backend import Backend, Blueprint
 from geode_sandbox.sandbox.sandbox import Sandbox
 
 
 class Spare:
     """A container's labels cannot change, so its session's id is chosen with it."""
 
-    def __init__(self, engine: Engine, blueprint: Blueprint) -> None:
+    def __init__(self, backend: Backend, blueprint: Blueprint) -> None:
         self.session = blueprint.session
-        self._engine, self._blueprint = engine, blueprint
+        self._backend, self._blueprint = backend, blueprint
         self._sandbox: Sandbox | None = None
 
     @property
     def is_ready(self) -> bool:
         return self._sandbox is not None and self._sandbox.is_connected
+
+    @property
+    def image(self) -> str | None:
+        return self._sandbox.container.image if self._sandbox else None
 
     async def start(self, user: str, scope_of: Callable[[Sandbox], Awaitable[list[str]]]) -> None:
         sandbox = await to_the_end(self._create(user))
@@ -41,7 +44,7 @@ class Spare:
             await to_the_end(sandbox.remove())
 
     async def _create(self, user: str) -> Sandbox:
-        container = await self._engine.run(Container.create, self._engine, self._blueprint)
+        container = await self._backend.create(self._blueprint)
         self._sandbox = Sandbox(
             container, self._blueprint.policy.container, user, {}, lambda _: None
         )

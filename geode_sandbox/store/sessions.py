@@ -46,6 +46,10 @@ class SessionRecord:
     """For each path that `apply` has taken, the state that it took."""
     forked_from: str | None = None
 
+    @property
+    def backend(self) -> str:
+        return str(self.options.get("backend", "docker"))
+
 
 class Sessions:
     def __init__(self, state: StateFolder) -> None:

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import WORKSPACE, Change
 from geode_sandbox.core.text import one_line
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.workspace.apply import apply_changes
 from geode_sandbox.sandbox.workspace.landing import land_tar
 from geode_sandbox.sandbox.workspace.paths import relative
@@ -107,17 +108,13 @@ def _copy_content(records: Records, change: Change, out: IO[bytes]) -> None:
 
 @contextmanager
 def _archive(records: Records, path: str) -> Iterator[IO[bytes]]:
-    from geode_sandbox.sandbox.container import Container  # The Docker SDK is slow to import.
-    from geode_sandbox.sandbox.engine import connect
-
     if not records.record.container:
         raise UsageError(
             f"The container of session {records.record.id} has been removed, and {path!r} with it. "
             "`diff` and `apply --only` still give the changed files that the host has stored."
         )
-    engine = connect()
-    with engine.explained():
-        pieces = Container(engine, records.record.container).archive(path)
+    box = open_backend(records.record.backend).box(records.record.container)
+    with box.archive(path) as pieces:
         yield io.BufferedReader(_Pieces(pieces), 2**20)
 
 

@@ -5,8 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from geode_sandbox.core.errors import EngineError
-from geode_sandbox.sandbox import leftovers
-from geode_sandbox.sandbox.engine import Engine, connect
+from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store.blobs import Blobs
 from geode_sandbox.store.journal import expire_journals
@@ -16,6 +15,7 @@ from geode_sandbox.store.surveys import remove_unused_surveys
 from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.clones import remove_abandoned_clones
 from geode_sandbox.supervisor.housekeeping import forget, remove_copies
+from geode_sandbox.supervisor.options import choose_options
 from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.tools.closer import give_up
@@ -37,40 +37,66 @@ class Collected:
     blobs: int = 0
 
 
-async def collect(idle_days: float = IDLE_DAYS, record_days: float = RECORD_DAYS) -> Collected:
-    state, engine, collected = open_state(), connect(), Collected()
-    databases = state.databases()
-    with engine.explained():
-        housed = leftovers.housed_sessions(engine, state.owner)
-        for record in Sessions(state).all():
-            idle = (time.time() - record.used_at) / _DAY
-            expired = idle >= record_days
-            unwanted = record.id in housed and (idle >= idle_days or not record.container)
-            if record.is_open or expired or unwanted:
-                with suppress(SessionBusy):
-                    await _retire(engine, state, record, expired, collected)
-        known = {record.id for record in Sessions(state).all()}
-        for name in housed - known - set(collected.sessions):
-            with suppress(SessionBusy), SessionLock(state, name, patience=0):
-                if name not in {record.id for record in Sessions(state).all()}:
-                    leftovers.remove_containers(engine, state.owner, name)
-                    collected.containers.append(name)
-        in_use = {record.image for record in Sessions(state).all()}
-        collected.images = remove_copies(engine, state)
-        # Other versions' images and toolboxes may be serving other state folders.
-        shared_days = max(idle_days, IDLE_DAYS)
-        collected.images += leftovers.remove_old_images(engine, in_use, shared_days)
-        collected.images += leftovers.remove_old_setups(engine, state.owner, in_use, idle_days)
-        collected.volumes = leftovers.remove_unused_volumes(engine, state.owner, shared_days)
+async def collect(
+    idle_days: float = IDLE_DAYS, record_days: float = RECORD_DAYS, backend: str | None = None
+) -> Collected:
+    """On that backend, else on the default one, and on each where a session has a container."""
+    state, collected = open_state(), Collected()
+    databases, records = state.databases(), Sessions(state).all()
+    names: set[str] = {choose_options(backend=backend).backend}
+    names |= {r.backend for r in records if not backend and (r.container or r.is_open)}
+    for name in sorted(names):
+        own = [record for record in records if record.backend == name]
+        await _collect_on(open_backend(name), state, own, idle_days, record_days, collected)
+    for record in records:
+        is_expired = (time.time() - record.used_at) / _DAY >= record_days
+        if is_expired and not backend and record.backend not in names:
+            with suppress(SessionBusy):
+                await _retire(None, state, record, True, collected)
     collected.blobs = _tidy_state(state)
     for database in databases:
         database.shrink()
     return collected
 
 
-async def _retire(
-    engine: Engine, state: StateFolder, listed: SessionRecord, expired: bool, collected: Collected
+async def _collect_on(
+    backend: Backend,
+    state: StateFolder,
+    records: list[SessionRecord],
+    idle_days: float,
+    record_days: float,
+    collected: Collected,
 ) -> None:
+    housed = await backend.housed_sessions(state.owner)
+    for record in records:
+        idle = (time.time() - record.used_at) / _DAY
+        expired = idle >= record_days
+        unwanted = record.id in housed and (idle >= idle_days or not record.container)
+        if record.is_open or expired or unwanted:
+            with suppress(SessionBusy):
+                await _retire(backend, state, record, expired, collected)
+    known = {record.id for record in Sessions(state).all()}
+    for name in housed - known - set(collected.sessions):
+        with suppress(SessionBusy), SessionLock(state, name, patience=0):
+            if name not in {record.id for record in Sessions(state).all()}:
+                await backend.remove_containers(state.owner, name)
+                collected.containers.append(name)
+    in_use = {record.image for record in Sessions(state).all()}
+    collected.images += await remove_copies(backend, state)
+    # Other versions' images and toolboxes may be serving other state folders.
+    images, volumes = await backend.sweep(state.owner, in_use, idle_days, max(idle_days, IDLE_DAYS))
+    collected.images += images
+    collected.volumes += volumes
+
+
+async def _retire(
+    backend: Backend | None,
+    state: StateFolder,
+    listed: SessionRecord,
+    expired: bool,
+    collected: Collected,
+) -> None:
+    """No backend is needed for a session that has no container."""
     name, record = listed.id, Sessions(state).current(listed)
     if record is None or record.used_at != listed.used_at:
         return  # It has been removed or used since it was listed.
@@ -88,10 +114,11 @@ async def _retire(
         if (latest := Sessions(state).current(listed)) is None:
             return
         records = Records(state, latest)
-        if latest.options["keep"] and records.unapplied():
+        is_worth_keeping = backend and backend.keeps_containers and latest.options["keep"]
+        if is_worth_keeping and records.unapplied():
             collected.kept.append(name)
             return
-        if leftovers.remove_containers(engine, state.owner, name) or record.container:
+        if (backend and await backend.remove_containers(state.owner, name)) or record.container:
             collected.containers.append(name)
         for receipt in records.log.unfinished():
             give_up(records.log, receipt)

@@ -53,7 +53,7 @@ class Seen(BaseModel, frozen=True, strict=True):
 class Trial:
     def __init__(self, wiring: Wiring, policy: Policy, keys: dict[str, str]) -> None:
         self._session, self._sandbox = Session(wiring), wiring.recorder.sandbox
-        self._engine, self._policy, self._keys = self._sandbox.container.engine, policy, keys
+        self._engine, self._policy, self._keys = wiring.backend.builder, policy, keys
         self._connections = 0
 
     async def findings(self) -> AsyncIterator[Finding]:

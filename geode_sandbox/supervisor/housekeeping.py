@@ -1,47 +1,49 @@
 """`rm` and `settle`: what can be done to a session that is not open."""
 
-from typing import TYPE_CHECKING
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import remove_journals
 from geode_sandbox.store.sessions import SessionLock, Sessions
 from geode_sandbox.store.state import StateFolder, open_state
 from geode_sandbox.supervisor.records import Records
 
-if TYPE_CHECKING:
-    from geode_sandbox.sandbox.engine import Engine
-
 
 def remove(names: list[str]) -> list[str]:
-    """Remove sessions: their containers and all their records. Gives their ids."""
-    from geode_sandbox.sandbox.engine import connect  # The Docker SDK is slow to import.
-    from geode_sandbox.sandbox.leftovers import remove_containers
-
+    """Remove sessions: their containers and all their records. Gives their ids. It blocks."""
     found = {records.record.id: records for records in map(Records.find, names)}
-    engine, state = connect(), open_state()
+    state = open_state()
     databases = state.databases()
-    with engine.explained():
-        for name, records in found.items():
-            with SessionLock(state, name):
-                remove_containers(engine, state.owner, name)
-                forget(records)
-        remove_copies(engine, state)
+    with ThreadPoolExecutor(1) as thread:  # The caller's own may be running an event loop.
+        thread.submit(asyncio.run, _remove(state, list(found.values()))).result()
     for database in databases:
         database.shrink()
     return list(found)
 
 
-def remove_copies(engine: "Engine", state: StateFolder) -> int:
-    """Remove the images made from containers that no session needs."""
-    from geode_sandbox.sandbox.leftovers import copied_images, remove_images
+async def _remove(state: StateFolder, found: list[Records]) -> None:
+    backends = {name: open_backend(name) for name in {r.record.backend for r in found}}
+    for records in found:
+        record, backend = records.record, backends[records.record.backend]
+        with SessionLock(state, record.id):
+            if record.container or record.is_open or backend.keeps_containers:
+                await backend.remove_containers(state.owner, record.id)
+            forget(records)
+    for backend in backends.values():
+        await remove_copies(backend, state)
 
+
+async def remove_copies(backend: Backend, state: StateFolder) -> int:
+    """Remove the images made from containers that no session needs."""
     # In this order, and sparing the open: a copy is made before its session's record names it.
-    copies, records = copied_images(engine, state.owner), Sessions(state).all()
+    copies, records = await backend.copied_images(state.owner), Sessions(state).all()
     needed, opened = {each.image for each in records}, {each.id for each in records if each.is_open}
     spare = [image for image, name in copies.items() if image not in needed and name not in opened]
-    return remove_images(engine, spare)
+    return await backend.remove_images(spare)
 
 
 def forget(records: Records) -> None:

@@ -13,8 +13,8 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer, reporter
 from geode_sandbox.core.files import WORKSPACE, Item, in_git
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.images import Image, find_image
+from geode_sandbox.sandbox.backend import Backend
+from geode_sandbox.sandbox.images import Image
 from geode_sandbox.sandbox.workspace.ignore import IgnoreRules
 from geode_sandbox.store.state import StateFolder
 from geode_sandbox.supervisor.clones import is_clone, room_for_clones
@@ -46,7 +46,7 @@ def user_of(image: Image, policy: Policy) -> str:
 
 
 async def gather(
-    engine: Engine,
+    backend: Backend,
     state: StateFolder,
     image: str,
     repo: Path | None,
@@ -56,11 +56,11 @@ async def gather(
     contents: tuple[str | None, list[Item], IgnoreRules] = None, [], IgnoreRules()
     if repo is not None:
         contents = await in_thread(partial(read_repo, repo, state, policy, emit))
-    return Ingredients(await engine.run(find_image, engine, image, reporter(emit)), *contents)
+    return Ingredients(await backend.find_image(image, reporter(emit)), *contents)
 
 
 async def locate(
-    repo: str | None, engine: Engine, state: StateFolder, clones: ExitStack, emit: Observer
+    repo: str | None, backend: Backend, state: StateFolder, clones: ExitStack, emit: Observer
 ) -> tuple[Path | None, str | None]:
     """The folder to copy, and any URL that it was cloned from. A clone ends with `clones`."""
     if repo == "":  # As a path it is the current folder, which an unset variable must not copy in.
@@ -70,7 +70,7 @@ async def locate(
     from geode_sandbox.sandbox.workspace.clone import cloned, public_url
 
     clone = cloned(repo, clones.enter_context(room_for_clones(state)), reporter(emit))
-    return await engine.run(clones.enter_context, clone), public_url(repo)
+    return await backend.run(clones.enter_context, clone), public_url(repo)
 
 
 def read_repo(

@@ -19,8 +19,7 @@ from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.hooks.configured import configured_hooks
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.leftovers import remove_copy
+from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
@@ -50,17 +49,21 @@ async def start(
     Sessions(state).refuse_if_taken(name)
     async with ModelLoader(options) as loader, AsyncExitStack() as session:
         options, policy = options.overridden({"model": loader.name}), in_mode(policy, options.mode)
-        engine = await in_thread(connect)
+        backend = await in_thread(lambda: open_backend(options.backend))
+        if options.setup:
+            backend.require("--setup")
         with ExitStack() as clones:
-            folder, url = await locate(repo, engine, state, clones, emit)
+            folder, url = await locate(repo, backend, state, clones, emit)
             if folder and not url:
                 policy = narrowed(policy, folder, lambda text: emit(Notice(text)))
                 policy = without_our_folders(policy, folder)
-            found, receipt = await gather(engine, state, options.image, folder, policy, emit), None
+            found, receipt = await gather(backend, state, options.image, folder, policy, emit), None
             if options.setup:
                 launch = partial(_setup_session, watchers)
                 origin = url or found.repo
-                found, receipt = await set_up(engine, found, origin, options, policy, launch, emit)
+                found, receipt = await set_up(
+                    backend.builder, found, origin, options, policy, launch, emit
+                )
             elif (
                 options.model
                 and policy.network == NetworkPolicy()
@@ -151,6 +154,7 @@ async def reopen(
 
 @asynccontextmanager
 async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[Wiring]:
+    parent.backend.require("fork")
     state, original = parent.records.state, parent.records.record
     options = parent.agent.options.overridden({"keep": keep})
     record = SessionRecord(
@@ -222,8 +226,7 @@ async def _wind_up(
             wiring.recorder.cancel()
             await wiring.recorder.workshop.closing.aclose()
     finally:
-        made = parts.opener.provisioner.sandbox if parts else None
-        await _close(records, wiring, made, was_new)
+        await _close(records, wiring, parts, was_new)
         if parts:
             parts.network.close()
             parts.journal.announce("container_stopped")
@@ -232,10 +235,10 @@ async def _wind_up(
 
 
 async def _close(
-    records: Records, wiring: Wiring | None, sandbox: Sandbox | None, was_new: bool
+    records: Records, wiring: Wiring | None, parts: HostParts | None, was_new: bool
 ) -> None:
     """Whatever has failed, no container is left running, and no half-made session is listed."""
-    record = records.record
+    record, sandbox = records.record, parts.opener.provisioner.sandbox if parts else None
     if wiring:
         try:
             with suppress(EngineError):  # `resume` finds what this would have.
@@ -247,13 +250,13 @@ async def _close(
             return
     is_recorded = sandbox is not None and sandbox.container.id == record.container
     keep = is_recorded and (record.options["keep"] or (wiring is None and not was_new))
-    if sandbox:
+    if sandbox and parts:
+        keep = keep and parts.backend.keeps_containers
         # With the engine out of reach, the lease ends the guest.
         with suppress(EngineError):
             await (sandbox.stop() if keep else sandbox.remove())
             if record.forked_from and not keep:
-                engine = sandbox.container.engine
-                await engine.run(remove_copy, engine, records.state.owner, record.id)
+                await _remove_copy(parts.backend, records)
     with suppress(StorageError):
         if record.options["is_setup"] or (not record.epoch and not records.log.count):
             records.state.receipts.shrink()  # On a full disk, this makes the room to forget it.
@@ -264,3 +267,9 @@ async def _close(
             for receipt in records.log.unfinished():
                 give_up(records.log, receipt)
             records.update(is_open=False, container="")
+
+
+async def _remove_copy(backend: Backend, records: Records) -> None:
+    """A fork's image. One that a later fork stands on goes when that one's does."""
+    copies = await backend.copied_images(records.state.owner)
+    await backend.remove_images([each for each in copies if copies[each] == records.record.id])

@@ -10,10 +10,10 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.guest.places import PROXY_PORT, SCRATCH
+from geode_sandbox.sandbox.backend import Backend
 from geode_sandbox.sandbox.channel import Channel
 from geode_sandbox.sandbox.egress.credentials import Credentials, Secret
 from geode_sandbox.sandbox.egress.permits import Permits
-from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.packages.access import PackageAccess
@@ -36,7 +36,7 @@ _MAX_NOTICES = 20
 
 
 async def find_packages(
-    engine: Engine,
+    backend: Backend,
     clients: Iterable[str],
     image_is_ours: bool,
     required: Iterable[str] = (),
@@ -49,9 +49,7 @@ async def find_packages(
         from geode_sandbox.sandbox.packages.finding import package_access
 
         try:
-            found[client] = await engine.run(
-                package_access, client, image_is_ours=image_is_ours, engine=engine
-            )
+            found[client] = await backend.run(package_access, client, image_is_ours=image_is_ours)
         except GeodeError as error:
             if client in required:
                 raise
@@ -90,13 +88,14 @@ class Network:
         policy: Policy,
         secrets: list[Secret],
         packages: dict[str, PackageAccess],
-        engine: Engine,
+        backend: Backend,
         traffic: Traffic,
         approvals: Approvals,
         emit: Observer,
     ) -> None:
         self._policy, self._secrets, self._packages = policy.network, secrets, packages
-        self._engine, self._traffic, self._approvals, self._emit = engine, traffic, approvals, emit
+        self._backend, self._traffic = backend, traffic
+        self._approvals, self._emit = approvals, emit
         logins = {t: a for each in packages.values() for t, a in each.authorization.items()}
         self._credentials = Credentials(secrets, logins)
         self._answers: dict[Target, asyncio.Future[bool]] = {}
@@ -225,7 +224,9 @@ class Network:
     async def _suggest(self, target: Target) -> str:
         if self._other_packages is None:
             others = set(PACKAGE_CLIENTS) - set(self._policy.allow)
-            self._other_packages = asyncio.ensure_future(find_packages(self._engine, others, False))
+            self._other_packages = asyncio.ensure_future(
+                find_packages(self._backend, others, False)
+            )
         packages = await asyncio.shield(self._other_packages)
         return next((name for name, each in packages.items() if target in each.hosts), target.entry)
 

@@ -12,11 +12,8 @@ from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, in_git, net
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import one_line
-from geode_sandbox.sandbox.container import SETUP_LABEL, Container, labels_for
-from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.backend import SETUP_LABEL, Backend, Box, labels_for
 from geode_sandbox.sandbox.index import Index
-from geode_sandbox.sandbox.leftovers import remove_containers
 from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
 from geode_sandbox.supervisor import restoring
 from geode_sandbox.supervisor.ingredients import Ingredients, gather, read_repo
@@ -38,17 +35,17 @@ LOST_IN_REBUILD = (
 
 class Opener:
     def __init__(
-        self, records: Records, policy: Policy, engine: Engine, network: Network, emit: Observer
+        self, records: Records, policy: Policy, backend: Backend, network: Network, emit: Observer
     ) -> None:
-        self.provisioner = Provisioner(records, policy, engine, network, reporter(emit))
-        self._records, self._policy, self._engine, self._emit = records, policy, engine, emit
+        self.provisioner = Provisioner(records, policy, backend, network, reporter(emit))
+        self._records, self._policy, self._backend, self._emit = records, policy, backend, emit
 
     async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
         furnishing = ingredients.furnishing(on_volume=not self._records.record.options["is_setup"])
         return await self.provisioner.make(ingredients.image.id, furnishing)
 
     async def fork(
-        self, parent: Records, container: Container, known: Tracker
+        self, parent: Records, container: Box, known: Tracker
     ) -> tuple[Sandbox, Tracker]:
         """Its first receipt holds the parent's changes, so that its diff includes them."""
         _refuse_huge_files(known.index)
@@ -77,7 +74,7 @@ class Opener:
                 give_up(log, receipt)
         recalled, condition = await asyncio.gather(
             in_thread(self.provisioner.recall),
-            self._engine.run(Container(self._engine, record.container).condition),
+            self._backend.box(record.container).condition(),
         )
         if condition.state != "gone" and condition.has_our_guest:
             return recalled
@@ -86,7 +83,7 @@ class Opener:
             return await self._renew(*recalled)
         for receipt in log.unfinished():
             give_up(log, receipt)
-        if not rebuild:
+        if not rebuild and self._backend.keeps_containers:
             raise ContainerGone(
                 f"The container of session {record.id} is gone. `geode-sandbox resume {record.id} "
                 f"--rebuild` makes a new one, with the workspace rebuilt from the receipts. Lost: "
@@ -98,7 +95,7 @@ class Opener:
     async def _remove_containers(self, but: str = "") -> None:
         """A crash while one was being made leaves a container that the record does not name."""
         owner, name = self._records.state.owner, self._records.record.id
-        await self._engine.run(remove_containers, self._engine, owner, name, but)
+        await self._backend.remove_containers(owner, name, but)
 
     async def _start_over(self) -> tuple[Sandbox, Tracker]:
         """The first start was cut short, before any call could run."""
@@ -109,13 +106,13 @@ class Opener:
         if record.url:
             raise UsageError(f"Session {record.id} was cut short, so it is removed. Run it again.")
         repo = Path(record.repo) if record.repo else None
-        found = await gather(self._engine, state, record.image, repo, self._policy, self._emit)
+        found = await gather(self._backend, state, record.image, repo, self._policy, self._emit)
         manifest = Manifest.from_label(found.image.labels.get(SETUP_LABEL, ""))
         return await self.new(manifest.fit(found) if manifest else found)
 
     async def _renew(self, old: Sandbox, known: Tracker) -> tuple[Sandbox, Tracker]:
         """Another version's guest may not speak as ours does, so the files move to a new one."""
-        await self._engine.run(old.container.stop)
+        await old.container.stop()
         for receipt in self._records.log.unfinished():
             give_up(self._records.log, receipt)
         sandbox, tracker = await self._copy(old.container, known)
@@ -131,11 +128,9 @@ class Opener:
         files = restoring.items_for(wanted, Index(), self._records.log.blobs)
         tracked = {*wanted, *known.index.once_tracked}
         try:
-            image = await self._engine.run(find_image, self._engine, record.image, _ignore)
+            image = await self._backend.find_image(record.image, _ignore)
         except UsageError:
-            image = await self._engine.run(
-                find_image, self._engine, record.options["image"], reporter(self._emit)
-            )
+            image = await self._backend.find_image(record.options["image"], reporter(self._emit))
         furnishing = Furnishing(known.ignore, tracked, _chained(files, history, wanted))
         sandbox, tracker = await self.provisioner.make(image.id, furnishing)
         lines = [f"The workspace was rebuilt from the receipts. Lost: {LOST_IN_REBUILD}."]
@@ -154,10 +149,10 @@ class Opener:
         _, items, _ = read_repo(Path(repo), self._records.state, self._policy, _ignore)
         return [item for item in items if in_git(item.path)]
 
-    async def _copy(self, container: Container, known: Tracker) -> tuple[Sandbox, Tracker]:
+    async def _copy(self, container: Box, known: Tracker) -> tuple[Sandbox, Tracker]:
         self._emit(Working("Copying the container"))
         record, owner = self._records.record, self._records.state.owner
-        image = await self._engine.run(container.commit, labels_for(record.id, owner))
+        image = await container.commit(labels_for(record.id, owner))
         tracked = {*_tracked(known.index), *known.index.once_tracked}
         return await self.provisioner.make(image, Furnishing(known.ignore, tracked, like=container))
 

@@ -7,19 +7,16 @@ from functools import partial
 from typing import Any
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.tasks import in_thread, to_the_end
-from geode_sandbox.sandbox.container import Blueprint
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.backend import Backend, Blueprint, open_backend
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.store.sessions import SessionLock, new_id
 from geode_sandbox.store.state import open_state
 from geode_sandbox.store.surveys import load_survey, survey_key
 from geode_sandbox.supervisor.ingredients import user_of
-from geode_sandbox.supervisor.options import choose_policy
+from geode_sandbox.supervisor.options import choose_options, choose_policy
 from geode_sandbox.supervisor.provisioning import new_survey
 from geode_sandbox.supervisor.session import Session, StrPath
 
@@ -28,7 +25,8 @@ MAX_SIZE = 256
 # Starting a container takes most of a small machine, so it lets the first calls go first.
 _REFILL_SECONDS = 0.1
 _RETRY_SECONDS = 5
-_DECIDING = ("image", "policy", "network", "memory", "cpus", "backend", "setup")
+_CHOSEN = ("backend", "image", "setup")
+_DECIDING = (*_CHOSEN, "policy", "network", "memory", "cpus")
 
 
 class Pool:
@@ -54,10 +52,10 @@ class Pool:
         self._options["policy"] = choose_policy(self._options.get("policy"))
         self._state, self._kind = open_state(), _kind(self._options)
         self._policy = _policy(self._options)
-        if self.size and not self._kind[-1]:
+        if self.size and self._options.get("setup"):
             raise UsageError(
-                "A pool cannot be used with `setup`, whose image depends on the repo, or with "
-                "another backend than docker. Build an image with what you need, or use no pool."
+                "A pool cannot be used with `setup`, whose image depends on the repo. "
+                "Build an image with what you need, or use no pool."
             )
         try:
             await self._fill()
@@ -130,23 +128,24 @@ class Pool:
             self._spares.remove(dead)
             await self._discard(dead)
         while len(self._spares) + len(self._reserved) < self.size:
-            engine = await in_thread(connect)
-            image = await engine.run(find_image, engine, self._kind[0], lambda _: None)
+            backend = await in_thread(lambda: open_backend(self._kind[0]))
+            image = await backend.find_image(self._kind[1], lambda _: None)
             name, owner = new_id(None), self._state.owner
-            spare = Spare(engine, Blueprint(name, owner, image.id, image.env, self._policy))
+            spare = Spare(backend, Blueprint(name, owner, image.id, image.env, self._policy))
             # Or `gc` would take the container for an orphan.
             self._locks[name] = ExitStack()
             self._locks[name].enter_context(SessionLock(self._state, name))
             try:
                 user = user_of(image, self._policy)
-                await spare.start(user, partial(self._scope, survey_key(image.id, user)))
+                await spare.start(user, partial(self._scope, backend, image.id, user))
             except BaseException:
                 await self._discard(spare)
                 raise
             self._spares.append(spare)
 
-    async def _scope(self, key: str, sandbox: Sandbox) -> list[str]:
-        return (load_survey(self._state, key) or await new_survey(self._state, key, sandbox)).scope
+    async def _scope(self, backend: Backend, image: str, user: str, sandbox: Sandbox) -> list[str]:
+        state, key = self._state, survey_key(sandbox.container.image or image, user)
+        return (load_survey(state, key) or await new_survey(state, key, sandbox, backend)).scope
 
     async def _close(self) -> None:
         if filling := self._filling:
@@ -175,6 +174,5 @@ def _policy(options: dict[str, Any]) -> Policy:
 
 def _kind(options: dict[str, Any]) -> tuple[Any, ...]:
     """What decides a container, as far as the options tell."""
-    policy, image = _policy(options), options.get("image") or load_settings().image
-    is_plain = options.get("backend") in (None, "docker") and not options.get("setup")
-    return image, policy.container, policy.network.mode, is_plain
+    policy, chosen = _policy(options), choose_options(**{n: options.get(n) for n in _CHOSEN})
+    return chosen.backend, chosen.image, chosen.setup, policy.container, policy.network.mode

@@ -13,7 +13,7 @@ from geode_sandbox.config.project import narrowed, without_our_folders
 from geode_sandbox.config.project_folder import is_guide
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import Item
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.sessions import SessionRecord
 from geode_sandbox.store.state import open_state
@@ -51,7 +51,9 @@ async def would_be_prompt(
     """It reads the repo as a session would, and starts no container."""
     state, root, items = open_state(), None, list[Item]()
     with ExitStack() as clones:
-        folder, url = await locate(repo, connect(), state, clones, lambda _: None)
+        folder, url = await locate(
+            repo, open_backend(options.backend), state, clones, lambda _: None
+        )
         if folder and not url:
             policy = without_our_folders(narrowed(policy, folder, warn), folder)
         if folder:

@@ -12,9 +12,8 @@ from geode_sandbox.core.progress import Report
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.guest import pack, wire
 from geode_sandbox.guest.places import WORKSPACE
+from geode_sandbox.sandbox.backend import Backend, Blueprint, Box
 from geode_sandbox.sandbox.channel import GuestFault
-from geode_sandbox.sandbox.container import Blueprint, Container
-from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.index import Index, to_entry
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.sandbox import Sandbox
@@ -37,7 +36,7 @@ class Furnishing(NamedTuple):
     tracked: set[str]
     """Paths that are tracked whatever the ignore rules say."""
     items: Iterable[Item] | None = None
-    like: Container | None = None
+    like: Box | None = None
     """One whose volumes, the workspace among them, are copied."""
     on_volume: bool = True
     """False puts the workspace in the container's own layer, where an image can take it along."""
@@ -45,13 +44,13 @@ class Furnishing(NamedTuple):
 
 class Provisioner:
     def __init__(
-        self, records: Records, policy: Policy, engine: Engine, network: Network, report: Report
+        self, records: Records, policy: Policy, backend: Backend, network: Network, report: Report
     ) -> None:
         self.sandbox: Sandbox | None = None
         """Set as soon as there is a container, so that the session can always clean it up."""
         self.spare: Spare | None = None
-        self._records, self._policy, self._engine, self._report = records, policy, engine, report
-        self._network = network
+        self._records, self._policy, self._report = records, policy, report
+        self._backend, self._network = backend, network
         launch = records.record.options.get("launch")
         self._launch = Launch.model_validate(launch) if launch else None
         if self._launch:
@@ -68,18 +67,17 @@ class Provisioner:
                 )
             # There is no folder of the user's to apply changes to, so no content is kept.
             furnishing = Furnishing(IgnoreRules({"": "*"}), set(), None, furnishing.like, False)
-        survey = load_survey(self._records.state, self._survey_key(image))
-        if self.spare and survey is None:
-            await self.spare.discard()  # Its user has been added, so it is not as the image is.
+        state = self._records.state
         sandbox = await to_the_end(self._create(image, furnishing))
         if furnishing.like:
-            await self._engine.run(furnishing.like.copy_volumes_to, sandbox.container)
+            await furnishing.like.copy_volumes_to(sandbox.container)
         # The key is read, and its library imported, while the engine works.
         if not sandbox.is_connected:
             await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
-        if survey is None:
+        image = sandbox.container.image or image
+        if (survey := load_survey(state, self._survey_key(image))) is None:
             self._report("Listing the image's files, once for this image")
-            survey = await new_survey(self._records.state, self._survey_key(image), sandbox)
+            survey = await new_survey(state, self._survey_key(image), sandbox, self._backend)
         sandbox.scope, pristine = survey.scope, _image_index(survey.listing)
         tracker = Tracker(sandbox, Index(pristine), furnishing.ignore)
         tracker.index.once_tracked = set(furnishing.tracked)
@@ -110,7 +108,7 @@ class Provisioner:
     def recall(self) -> tuple[Sandbox, Tracker]:
         """The session's own container, not yet reached, and its index as the receipts leave it."""
         record, state = self._records.record, self._records.state
-        sandbox = self._sandbox_for(Container(self._engine, record.container))
+        sandbox = self._sandbox_for(self._backend.box(record.container))
         survey, base = (
             load_survey(state, self._survey_key(record.image)),
             Sessions(state).base(record),
@@ -130,17 +128,21 @@ class Provisioner:
     async def _create(self, image: str, furnishing: Furnishing) -> Sandbox:
         like = furnishing.like
         record, owner = self._records.record, self._records.state.owner
-        volumes = await self._engine.run(like.volumes) if like else ()
+        volumes = await like.volumes() if like else ()
         blueprint = Blueprint(
             record.id, owner, image, record.environment, self._policy, volumes, furnishing.on_volume
         )
         if self._launch:
             blueprint = blueprint._replace(fittings=self._launch.fittings)
+        if self.spare and not load_survey(
+            self._records.state, self._survey_key(self.spare.image or image)
+        ):
+            await self.spare.discard()  # Its user has been added, so it is not as the image is.
         if self.spare and (started := await self.spare.take(blueprint)):
             return self._sandbox_for(started.container).taking_over(started)
-        return self._sandbox_for(await self._engine.run(Container.create, self._engine, blueprint))
+        return self._sandbox_for(await self._backend.create(blueprint))
 
-    def _sandbox_for(self, container: Container) -> Sandbox:
+    def _sandbox_for(self, container: Box) -> Sandbox:
         record = self._records.record
         environment = {**record.environment, **self._network.environment(), **record.options["env"]}
         self.sandbox = Sandbox(
@@ -160,7 +162,7 @@ class Provisioner:
         return survey_key(image, self._records.record.user)
 
 
-async def new_survey(state: StateFolder, key: str, sandbox: Sandbox) -> Survey:
+async def new_survey(state: StateFolder, key: str, sandbox: Sandbox, backend: Backend) -> Survey:
     """It needs a container in which nothing has begun."""
     outcome = await sandbox.survey()
     try:
@@ -169,9 +171,10 @@ async def new_survey(state: StateFolder, key: str, sandbox: Sandbox) -> Survey:
         raise GuestFault(error) from error
     survey = Survey(list(outcome.scope), outcome.listing)
     save_survey(state, key, survey)
-    # The walk leaves tens of megabytes of cached inodes charged to the container.
-    await sandbox.stop()
-    await sandbox.launch()
+    if backend.keeps_containers:
+        # The walk leaves tens of megabytes of cached inodes charged to the container.
+        await sandbox.stop()
+        await sandbox.launch()
     return survey
 
 

@@ -16,7 +16,7 @@ from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import counted, printable
 from geode_sandbox.guest import wire
 from geode_sandbox.guest.places import within
-from geode_sandbox.sandbox.container import SETUP_LABEL, labels_for
+from geode_sandbox.sandbox.backend import SETUP_LABEL, labels_for
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.images import inspect_image
 from geode_sandbox.sandbox.leftovers import mark_used, setup_owner
@@ -62,7 +62,7 @@ async def set_up(
         emit(Working("Saving the result of --setup"))
         owner = setup_owner(wiring.records.state.owner)
         labels = {**labels_for("", owner), SETUP_LABEL: manifest.to_label()}
-        made = await engine.run(wiring.recorder.sandbox.container.commit, labels, tag)
+        made = await wiring.recorder.sandbox.container.commit(labels, tag)
     return _on_image(manifest.fit(ingredients), made), _for_the_session(receipt)
 
 

@@ -11,7 +11,7 @@ from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.hooks.chain import Hooks
 from geode_sandbox.hooks.observers import Observers
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.recipe import OUR_IMAGES
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
@@ -50,6 +50,7 @@ class Wiring(NamedTuple):
     recorder: Recorder
     executor: Executor
     agent: Agent
+    backend: Backend
 
 
 @dataclass
@@ -68,6 +69,7 @@ class HostParts:
     approvals: Approvals
     traffic: Traffic
     network: Network
+    backend: Backend
     opener: Opener
     roster: Roster
 
@@ -88,19 +90,28 @@ class HostParts:
         workshop.give(Scheduling(watchers.schedule))
         journal.note("session_opened", container=records.record.container)
         return Wiring(
-            records, policy, options, watchers, redactor, toolset, recorder, executor, agent
+            records,
+            policy,
+            options,
+            watchers,
+            redactor,
+            toolset,
+            recorder,
+            executor,
+            agent,
+            self.backend,
         )
 
 
 async def prepare(records: Records, watchers: Watchers) -> HostParts:
     record, emit = records.record, watchers.emit
     policy, options = Policy.model_validate(record.policy), Options(**record.options)
-    engine = await in_thread(connect)
+    backend = await in_thread(lambda: open_backend(options.backend))
     clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
     # A session must open again, for `undo` or `gc`, even where the host has lost a client.
     required = () if record.epoch or options.is_setup else clients
     is_ours = options.image in OUR_IMAGES
-    packages = await find_packages(engine, clients, is_ours, required, emit)
+    packages = await find_packages(backend, clients, is_ours, required, emit)
     secrets = opened_secrets(policy, record.secrets)
     settings, roster = load_settings(), Roster(policy, lambda text: emit(Notice(text)))
     roster.add_given(options.mcp_servers)
@@ -114,8 +125,8 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
     approver = watchers.approver if MODES[options.mode].may_ask else None
     approvals = Approvals(approver, journal, options.approval_timeout, hooks)
     traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
-    network = Network(policy, secrets, packages, engine, traffic, approvals, emit)
-    opener = Opener(records, policy, engine, network, emit)
+    network = Network(policy, secrets, packages, backend, traffic, approvals, emit)
+    opener = Opener(records, policy, backend, network, emit)
     opener.provisioner.spare = watchers.spare
     return HostParts(
         records,
@@ -130,6 +141,7 @@ async def prepare(records: Records, watchers: Watchers) -> HostParts:
         approvals,
         traffic,
         network,
+        backend,
         opener,
         roster,
     )

@@ -11,7 +11,8 @@ from docker.errors import APIError
 
 from geode_sandbox import Session
 from geode_sandbox.sandbox import leftovers
-from geode_sandbox.sandbox.container import Container, labels_for
+from geode_sandbox.sandbox.backend import labels_for
+from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
 from geode_sandbox.store.blobs import Blobs
