@@ -29,7 +29,9 @@ def _server_name(name: str) -> str:
 
 
 def _transport(name: object) -> object:
-    return "http" if re.fullmatch(r"(?i)streamable[-_]?http", str(name)) else name
+    if not isinstance(name, str):
+        return name
+    return re.sub(r"^streamable[-_]?", "", name.strip().lower())
 
 
 def _word(text: str) -> str:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from jsonschema import ValidationError
 
 from geode_sandbox.config.mcp_servers import Declaration
-from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.policy import Policy, Ruling
 from geode_sandbox.core.text import cut
 from geode_sandbox.mcp_client.contract import Listed
 from geode_sandbox.tools import foreign_schema
 from geode_sandbox.tools.declared import DeclaredTool
 from geode_sandbox.tools.locks import ANY_READ, WHOLE_WORKSPACE, Claim
-from geode_sandbox.tools.tool import Effect, Order
+from geode_sandbox.tools.tool import STRICTNESS, Effect, Order
 
 if TYPE_CHECKING:
     from geode_sandbox.tools.mcp_link import Link
@@ -32,6 +32,13 @@ class McpTool(DeclaredTool):
     @classmethod
     def worst_error(cls, arguments: dict[str, Any]) -> ValidationError | None:
         return foreign_schema.worst_error(cls.listed.schema, arguments)
+
+    @classmethod
+    def ruling(cls, policy: Policy) -> Ruling:
+        """`deny` and `ask` also hold for the name as the server spells it, and for the server's."""
+        server, strict = f"mcp__{cls.link.name}", policy.tools.model_copy(update={"allow": ["*"]})
+        others = map(strict.ruling, (f"{server}__{cls.listed.name}", server))
+        return max(super().ruling(policy), *others, key=lambda each: STRICTNESS[each.decision])
 
     def effect(self) -> Effect:
         assert self.declaration.effect

@@ -1,13 +1,17 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
+from geode_sandbox.config.mcp_servers import Declaration
+from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.lines import Lines, LineTooLong
+from geode_sandbox.mcp_client.contract import Listed
 from geode_sandbox.tools.foreign_schema import flaw, shown, worst_error
-from geode_sandbox.tools.mcp_tool import tool_name
+from geode_sandbox.tools.mcp_tool import make_tool, tool_name
 
 SLOW, BAIT = "^(a+)+$", "a" * 60 + "!"
 DIALECT = {"$schema": "http://json-schema.org/draft-07/schema#"}
@@ -99,6 +103,21 @@ def test_each_tool_gets_a_name_of_its_own_that_providers_take(tools):
         taken.add(name := tool_name("s" * 40, tool, taken))
         assert re.fullmatch(r"mcp__s{40}__[A-Za-z0-9_-]{0,17}", name)
     assert len(taken) == len(tools)
+
+
+@pytest.mark.parametrize(
+    ("tools", "decision"),
+    [
+        ({"allow": ["mcp__s__drop_all"]}, "allow"),
+        ({"allow": ["mcp__s"]}, "deny"),
+        ({"allow": ["mcp__*"], "deny": ["mcp__s__drop.all"]}, "deny"),
+        ({"allow": ["mcp__*"], "ask": ["mcp__s"]}, "ask"),
+    ],
+)
+def test_another_spelling_in_a_policy_can_only_be_stricter(tools, decision):
+    link, listed = SimpleNamespace(name="s"), Listed("drop.all", "", {})
+    tool = make_tool(tool_name("s", listed.name, ()), link, listed, Declaration())
+    assert tool.ruling(Policy(tools=tools)).decision == decision
 
 
 @given(st.lists(st.text("a\n\r", max_size=6).map(str.encode)))
