@@ -31,6 +31,7 @@ from geode_sandbox.tools.approvals import Approvals
 from geode_sandbox.tools.closer import Closer
 from geode_sandbox.tools.executor import Executor
 from geode_sandbox.tools.gates import Context
+from geode_sandbox.tools.live_screen import LiveScreen
 from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.schedule import Scheduling
@@ -86,6 +87,7 @@ class HostParts:
         agent = Agent(records, options, loader, toolset, executor, watchers)
         workshop.give(SessionSkills(records.record, toolset, executor), Skills)
         workshop.give(agent, Loop)
+        workshop.give(LiveScreen(workshop, records.state, records.record.key))
         workshop.give(self.network)
         workshop.give(Scheduling(watchers.schedule))
         journal.note("session_opened", container=records.record.container)

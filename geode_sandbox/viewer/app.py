@@ -16,6 +16,7 @@ from aiohttp.typedefs import Handler
 
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.store.screens import live_screen
 from geode_sandbox.store.state import StateFolder, open_state
 from geode_sandbox.supervisor.daemon_client import DaemonRefused, answer_approval
 from geode_sandbox.supervisor.records import Records
@@ -127,7 +128,17 @@ async def _image(request: web.Request) -> web.Response:
             return log.blobs.read(digest)
         raise UsageError(f"Receipt {number} has no such image.")
 
-    data = await in_thread(read)
+    return _picture(await in_thread(read))
+
+
+@_routes.get(f"{_SESSION}/screen")
+async def _screen(request: web.Request) -> web.Response:
+    records = await in_thread(lambda: _records(request))
+    data = await live_screen(records.state, records.record.key)
+    return _picture(data) if data else web.Response(status=204)
+
+
+def _picture(data: bytes) -> web.Response:
     # Whatever a container sent, a browser may take it only for a picture.
     media_type = "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
     return web.Response(body=data, content_type=media_type)

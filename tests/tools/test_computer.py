@@ -5,21 +5,30 @@ import hashlib
 import struct
 import zlib
 
+import aiohttp
 import pytest
 import pytest_asyncio
 
 from geode_sandbox import Session
 from geode_sandbox.guest.files.pictures import stated_size
+from geode_sandbox.viewer.app import serving
 from tests.helpers import containers_of, docker
 from tests.tools.screens import LISTEN, act, events
+
+FRAME = "/dev/shm/desktop/Xvfb_screen0"
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
+@pytest.fixture(scope="module")
+def state(tmp_path_factory):
+    return str(tmp_path_factory.mktemp("home"))
+
+
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def big(tmp_path_factory):
+async def big(state):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEODE_SANDBOX_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("GEODE_SANDBOX_HOME", state)
         async with Session.open(image="desktop", env={"GEODE_SANDBOX_SCREEN": "2560x1440"}) as s:
             yield s
 
@@ -136,8 +145,25 @@ def has_events(session):
     return docker("exec", *containers_of(session.id), "cat", "/dev/shm/events")
 
 
+async def test_a_viewer_sees_the_screen_change_with_no_screenshot(desk, state, monkeypatch):
+    monkeypatch.setenv("GEODE_SANDBOX_HOME", state)
+
+    async def seen():
+        async with client.get(f"{address}api/sessions/{desk.id}/screen") as response:
+            return await response.read()
+
+    white = "tr '\\0' '\\377' </dev/zero | head -c 99999 | dd of={} conv=notrunc bs=9999 seek=1"
+    await act(desk, "screenshot")
+    async with serving() as address, aiohttp.ClientSession() as client:
+        before = await seen()
+        await desk.call("bash", command=white.format(FRAME))
+        receipts = len(desk.receipts)
+        assert (colour(before, 600, 2), colour(await seen(), 600, 2)) == ("000000", "ffffff")
+    assert len(desk.receipts) == receipts
+
+
 async def test_a_screen_of_noise_is_sent_as_a_jpeg(desk):
-    noise = "dd if=/dev/urandom of=/dev/shm/desktop/Xvfb_screen0 bs=1M seek=1 count=8 conv=notrunc"
+    noise = f"dd if=/dev/urandom of={FRAME} bs=1M seek=1 count=8 conv=notrunc"
     await desk.call("bash", command=noise)
     (jpeg,) = (await act(desk, "screenshot")).images
     assert jpeg.startswith(b"\xff\xd8") and stated_size(jpeg) == (1280, 720)

@@ -6,6 +6,7 @@ import { byId, count, el, pill } from "./parts.js";
 
 const TABS = ["changes", "screen", "hosts"];
 const HOSTS_SHOWN = 1000;
+const FRAME_MS = 300;
 
 let shownScreen = null;
 
@@ -92,6 +93,24 @@ export class Effects {
         ),
       ),
     );
+    if (isLive) this.#follow(key, image);
+  }
+
+  /** Between receipts, the session's desktop is asked for what it shows now. */
+  async #follow(key, image) {
+    while (key === shownScreen) {
+      await new Promise((resolve) => setTimeout(resolve, FRAME_MS));
+      if (document.hidden || byId("screen").hidden) continue;
+      const src = `api/sessions/${this.#session}/screen?at=${Date.now()}`;
+      const next = el("img", { src, alt: "The screen now" });
+      try {
+        await next.decode();
+      } catch {
+        return;
+      }
+      image.replaceWith(next);
+      image = next;
+    }
   }
 }
 

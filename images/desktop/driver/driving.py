@@ -113,25 +113,28 @@ class Driver:
         fake_input(self._display, X.MotionNotify, x=x, y=y)
 
 
-def _answer(driver: Driver, line: bytes) -> bytes:
-    try:
-        failed, (text, picture) = False, driver.perform(json.loads(line))
-    except Refusal as refusal:
-        failed, text, picture = True, str(refusal), b""
+def _answer(text: str = "", picture: bytes = b"", failed: bool = False) -> None:
     words = text.encode(errors="replace")
-    return struct.pack("!?II", failed, len(words), len(picture)) + words + picture
+    with open(1, "wb", closefd=False) as host:
+        host.write(struct.pack("!?II", failed, len(words), len(picture)) + words + picture)
 
 
 def serve() -> None:
-    answers, sys.stdout = sys.stdout.buffer, sys.stderr  # Xlib prints its warnings.
+    sys.stdout = sys.stderr  # Xlib prints its warnings.
     driver = Driver()
-    answers.write(bytes(9))
-    answers.flush()
-    for line in sys.stdin.buffer:
-        if line.strip():
-            try:
-                driver.check()
-            except ConnectionClosedError:
-                driver = Driver()
-            answers.write(_answer(driver, line))
-            answers.flush()
+    _answer()
+    for line in filter(bytes.strip, sys.stdin.buffer):
+        try:
+            driver.check()
+        except ConnectionClosedError:
+            driver = Driver()
+        try:
+            _answer(*driver.perform(json.loads(line)))
+        except Refusal as refusal:
+            _answer(str(refusal), failed=True)
+
+
+def watch() -> None:
+    """For a viewer. It only reads, and so does not start a display that has gone."""
+    for _ in sys.stdin.buffer:
+        _answer(picture=Screen().picture())

@@ -1,0 +1,97 @@
+"""The host's end of the program that works a session's desktop."""
+
+import asyncio
+import json
+import struct
+from typing import Any, Literal
+
+from geode_sandbox.config.folders import shipped
+from geode_sandbox.core.text import one_line
+from geode_sandbox.guest.files import pictures
+from geode_sandbox.guest.files.job import Refusal
+from geode_sandbox.sandbox.sandbox import Sandbox
+from geode_sandbox.tools.service import Service
+from geode_sandbox.tools.tool import Done
+
+# The source comes from this side, so an image that a user built long ago still works.
+_MODULES = ("pacing", "screen", "keyboard", "driving")
+_LOADER = """\
+import json, sys
+for name, source in json.loads(sys.stdin.buffer.readline()).items():
+    module = sys.modules[name] = type(sys)(name)
+    exec(compile(source, name, "exec"), vars(module))
+getattr(module, sys.argv[1])()"""
+
+_HEADER = struct.Struct("!?II")
+_MAX_TEXT, _MAX_PICTURE, _MAX_SIDE = 2000, 2 * 2**20, 1280
+
+
+class DriverFault(Exception):
+    """It ended, or sent what is not an answer."""
+
+
+class Driver:
+    """Whatever it sends is untrusted, since the workload can take its place."""
+
+    def __init__(self, sandbox: Sandbox, job: Literal["serve", "watch"]) -> None:
+        self._unread, self._complaint, self._checked = bytearray(), b"", b""
+        self._stirred = asyncio.Event()
+        request = {"argv": ["/usr/bin/python3", "-I", "-c", _LOADER, job]}
+        self.service = Service(sandbox, request, self._take, self._take_complaint)
+        self.service.ended.add_done_callback(lambda _: self._stirred.set())
+        folder = shipped("images") / "desktop/driver"
+        self.send({name: (folder / f"{name}.py").read_text() for name in _MODULES})
+
+    @property
+    def is_sound(self) -> bool:
+        return not self.service.ended.done() and not self._unread
+
+    def send(self, request: dict[str, Any]) -> None:
+        self.service.write(json.dumps(request).encode() + b"\n")
+
+    async def answer(self) -> Done:
+        await self._until(_HEADER.size)
+        failed, text_size, picture_size = _HEADER.unpack_from(self._unread)
+        if text_size > _MAX_TEXT or picture_size > _MAX_PICTURE:
+            raise DriverFault("its answer was too large")
+        middle = _HEADER.size + text_size
+        await self._until(end := middle + picture_size)
+        text, picture = self._unread[_HEADER.size : middle], bytes(self._unread[middle:end])
+        del self._unread[:end]
+        if picture and picture != self._checked:
+            check_screenshot(picture)
+            self._checked = picture
+        images = [picture] if picture else []
+        return Done(text.decode(errors="replace"), "failed" if failed else "ok", images)
+
+    async def stop(self) -> None:
+        """Kill it, with the display and the windows that it started."""
+        if not self.service.ended.done():
+            await self.service.stop()
+
+    async def _until(self, size: int) -> None:
+        while len(self._unread) < size:
+            if self.service.ended.done():
+                last = self._complaint.decode(errors="replace").strip().splitlines()[-3:]
+                raise DriverFault(one_line(" ".join(last), 400) or "its driver ended")
+            self._stirred.clear()
+            await self._stirred.wait()
+
+    async def _take(self, data: bytes) -> None:
+        self._unread += data[: _HEADER.size + _MAX_TEXT + _MAX_PICTURE - len(self._unread)]
+        self._stirred.set()
+
+    async def _take_complaint(self, data: bytes) -> None:
+        self._complaint = (self._complaint + data)[-_MAX_TEXT:]
+
+
+def check_screenshot(picture: bytes) -> None:
+    """One bad picture in a conversation would fail every later request."""
+    try:
+        if not picture.startswith((b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")):
+            raise Refusal
+        if max(pictures.stated_size(picture)) > _MAX_SIDE:
+            raise Refusal
+        pictures.check("", picture)
+    except Refusal:
+        raise DriverFault("its screenshot was not a whole PNG or JPEG of the right size") from None
