@@ -50,6 +50,7 @@ def replay_line(message: AssistantMessage) -> str:
         line["calls"] = [
             {"name": call.name, "arguments": call.arguments}
             | ({"problem": call.problem} if call.problem else {})
+            | ({"caution": call.caution} if call.caution else {})
             for call in message.calls
         ]
     return json.dumps(line)
@@ -87,13 +88,13 @@ def _reply(line: Any) -> AssistantMessage:
 
 
 def _call(call: Any) -> ToolCall:
-    _check_fields(call, "a call", {"name": str, "arguments": dict, "problem": str})
+    _check_fields(call, "a call", {"name": str, "arguments": dict, "problem": str, "caution": str})
     if not call.get("name"):
         raise ValueError('a call needs a "name"')
     arguments = call.get("arguments", {})
     check_storable(arguments)
     return ToolCall(
-        id=new_call_id(), name=call["name"], arguments=arguments, problem=call.get("problem")
+        id=new_call_id(), name=call["name"], arguments=arguments, problem=call.get("problem"), caution=call.get("caution", "")
     )
 
 

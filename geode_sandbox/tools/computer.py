@@ -111,14 +111,14 @@ class Computer(Tool):
         return policy.tools.ruling(cls.name) if is_silent else super().ruling(policy)
 
     def effect(self) -> Effect:
-        return "execute"  # A screenshot too, so that a receipt keeps what the model saw.
+        return "observe" if self.action in _ONLY_LOOKING else "execute"
 
     def claims(self) -> tuple[Claim, ...]:
         return WHOLE_WORKSPACE, Claim("desktop", True)
 
     def order(self, policy: Policy) -> Order:
         async def work(workshop: Workshop) -> Done:
-            sends_input = self.action not in _ONLY_LOOKING
+            sends_input = self.effect() == "execute"
             done = await workshop.part(Desktop).perform(self.arguments(), sends_input)
             return done._replace(output=done.output or "Done.")
 

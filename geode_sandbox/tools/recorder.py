@@ -118,7 +118,8 @@ class Recorder:
         receipt.container = self.sandbox.container.id
         if self._cancelled:
             return self.log.close(receipt, "abandoned")
-        self.log.open(receipt, "dispatched")
+        # A look that is lost leaves nothing to settle, so it is abandoned and may be repeated.
+        self.log.open(receipt, "prepared" if receipt.effect == "observe" else "dispatched")
         self._sound = False
         with self.closer.traffic.charged_to(receipt):
             work = self._work = asyncio.create_task(order.carry_out(self.workshop))

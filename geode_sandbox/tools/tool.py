@@ -16,8 +16,8 @@ from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.locks import Claim
 from geode_sandbox.tools.workshop import Workshop
 
-Effect = Literal["read", "mutate", "execute", "communicate", "administrative", "control"]
-"""`control` is for a call that touches only the supervisor's own state."""
+Effect = Literal["read", "observe", "mutate", "execute", "communicate", "administrative", "control"]
+"""`observe` is a read whose receipt keeps what it saw. `control` touches only the supervisor."""
 
 WITHOUT_RECEIPT: tuple[Effect, ...] = ("read", "control")
 STRICTNESS = {"allow": 0, "ask": 1, "deny": 2}

@@ -36,7 +36,7 @@ class Traffic:
     def charged_to(self, receipt: Receipt) -> Iterator[None]:
         if self._is_open:
             receipt.network = [dict(UNRECORDED)]
-            self._log.open(receipt, "dispatched")
+            self._write_down(receipt)
         self._receipt = receipt
         try:
             yield
@@ -65,11 +65,14 @@ class Traffic:
         self.between_calls = self.between_calls or Receipt(tool=BACKGROUND, outcome="ok")
         return self.between_calls
 
+    def _write_down(self, receipt: Receipt) -> None:
+        self._log.open(receipt, "dispatched" if receipt.state == "dispatched" else "prepared")
+
     def _append(self, receipt: Receipt, facts: dict[str, Any]) -> None:
         """On the disk before a byte is sent, so that a crash cannot hide where data went."""
         receipt.network.append({**facts, "count": 1})
         try:
-            self._log.open(receipt, "dispatched" if self._receipt else "prepared")
+            self._write_down(receipt)
         except StorageError:
             receipt.network.pop()  # Or the next try would pass as one that is on record.
             raise

@@ -1,5 +1,6 @@
 """Which sessions have the computer tool, and what a model does with it."""
 
+import asyncio
 import struct
 import threading
 from urllib.parse import parse_qs
@@ -12,7 +13,7 @@ from geode_sandbox.config.policy import Policy, load_policy
 from geode_sandbox.guest.files.pictures import stated_size
 from geode_sandbox.tools.computer import Computer
 from geode_sandbox.tools.desktop_driver import DriverFault, check_screenshot
-from tests.helpers import changes
+from tests.helpers import changes, containers_of, docker
 from tests.images import derived
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.responses import MockResponses
@@ -148,6 +149,22 @@ async def test_the_desktop_works_in_a_users_image_after_a_resume_and_in_a_fork(h
         await write_from_a_terminal(resumed, "resumed")
         async with resumed.fork() as fork:
             assert stated_size((await act(fork, "screenshot")).images[0]) == (1280, 800)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "state"),
+    [({"action": "wait"}, "abandoned"), ({"action": "key", "keys": "shift"}, "uncertain")],
+)
+async def test_only_input_is_uncertain_when_the_container_dies_during_it(home, arguments, state):
+    async with Session.open(image="desktop") as session:
+        await act(session, "screenshot")
+        call = asyncio.create_task(session.call("computer", **arguments, seconds=200))
+        while not session._wiring.records.log.unfinished():
+            await asyncio.sleep(0.01)
+        await asyncio.to_thread(docker, "kill", *containers_of(session.id))
+        assert (await call).status != "ok"
+        await act(session, "screenshot")
+        assert [each.state for each in session.receipts if "seconds" in each.arguments] == [state]
 
 
 async def test_an_image_with_no_display_is_told_which_to_use(session):

@@ -60,8 +60,13 @@ class Driver:
             finally:
                 self._display.sync()
             still = ANSWER_SECONDS if action in ("type", "key") else _STILL_SECONDS
-            settle(still, _SETTLE_SECONDS, screen.has_changed)
+            settle(still, _SETTLE_SECONDS, self._stirs)
         return text, screen.picture()
+
+    def _stirs(self) -> bool:
+        if not (has_changed := self._screen.has_changed()):
+            self._screen.picture()  # The wait hides the time that encoding takes.
+        return has_changed
 
     def _act(self, action: str, request: dict[str, Any]) -> None:
         if action == "type":

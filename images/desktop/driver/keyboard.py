@@ -56,7 +56,7 @@ class Keyboard:
         try:
             for number, burst in enumerate(self._bursts(symbols)):
                 if number:
-                    settle(0.02, 3)
+                    settle(0.02, 0.5)
                 self._type(burst)
             if ending:
                 settle(ANSWER_SECONDS, 3)
@@ -109,7 +109,7 @@ class Keyboard:
         if foreign <= self._lent.keys():
             return
         if len(foreign | self._lent.keys()) > len(self._spare):
-            settle(0.1, 3)
+            settle(0.1, 10)
             self._lent.clear()
         free = self._spare[len(self._lent) :]
         for symbol, code in zip(foreign - self._lent.keys(), free, strict=False):

@@ -26,7 +26,7 @@ def settle(still: float, at_most: float, has_changed: Callable[[], bool] = bool)
     """
     began = last_stir = time.monotonic()
     while (now := time.monotonic()) - last_stir < still and now - began < at_most:
-        pause(_STEP_SECONDS)
+        pause(min(_STEP_SECONDS, last_stir + still - now))
         if has_changed() or _is_busy():
             last_stir = time.monotonic()
 
