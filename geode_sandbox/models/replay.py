@@ -94,7 +94,11 @@ def _call(call: Any) -> ToolCall:
     arguments = call.get("arguments", {})
     check_storable(arguments)
     return ToolCall(
-        id=new_call_id(), name=call["name"], arguments=arguments, problem=call.get("problem"), caution=call.get("caution", "")
+        id=new_call_id(),
+        name=call["name"],
+        arguments=arguments,
+        problem=call.get("problem"),
+        caution=call.get("caution", ""),
     )
 
 

@@ -162,6 +162,12 @@ async def test_a_viewer_sees_the_screen_change_with_no_screenshot(desk, state, m
     assert len(desk.receipts) == receipts
 
 
+async def test_a_program_that_never_rests_does_not_hold_up_an_action_for_ever(desk):
+    await desk.call("bash", command="while :; do :; done &")
+    await act(desk, "click", x=0, y=0)
+    assert (await desk.call("bash", command="kill $!")).status == "ok"
+
+
 async def test_a_screen_of_noise_is_sent_as_a_jpeg(desk):
     noise = f"dd if=/dev/urandom of={FRAME} bs=1M seek=1 count=8 conv=notrunc"
     await desk.call("bash", command=noise)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 _STEP_SECONDS = 0.008
+_MOST_SLOWDOWN = 10
 
 
 class Refusal(Exception):
@@ -22,25 +23,41 @@ def pause(seconds: float) -> None:
 def settle(still: float, at_most: float, has_changed: Callable[[], bool] = bool) -> None:
     """Until no program has had work to do, and nothing has changed, for `still` seconds.
 
-    No fixed delay would do: it is too long on an idle machine, and too short on a loaded one.
+    No fixed delay would do: it is too long on an idle machine, and too short on a loaded one. For
+    the same reason, time in which the programs wait for a processor is not counted in `at_most`.
     """
-    began = last_stir = time.monotonic()
-    while (now := time.monotonic()) - last_stir < still and now - began < at_most:
+    began = now = last_stir = time.monotonic()
+    idle, work_before = 0.0, _work_done()
+    while now - last_stir < still and now - began < at_most * _MOST_SLOWDOWN:
+        if now - began > at_most and idle + _work_done() - work_before > at_most:
+            return
         pause(min(_STEP_SECONDS, last_stir + still - now))
-        if has_changed() or _is_busy():
-            last_stir = time.monotonic()
+        is_busy = any(map(_is_busy, _programs()))
+        stirred = has_changed() or is_busy
+        before, now = now, time.monotonic()
+        idle += 0 if is_busy else now - before
+        last_stir = now if stirred else last_stir
 
 
-def _is_busy() -> bool:
+def _programs() -> list[str]:
     ours = ("1", str(os.getpid()))
-    for pid in os.listdir("/proc"):
-        if pid.isdigit() and pid not in ours:
-            with suppress(OSError):  # It has just ended.
-                if any(_is_running(pid, thread) for thread in os.listdir(f"/proc/{pid}/task")):
-                    return True
+    return [f"/proc/{pid}" for pid in os.listdir("/proc") if pid.isdigit() and pid not in ours]
+
+
+def _is_busy(program: str) -> bool:
+    with suppress(OSError):  # It has just ended.
+        threads = (_status(f"{program}/task/{each}") for each in os.listdir(f"{program}/task"))
+        return any(status[:1] in (b"R", b"D") for status in threads)
     return False
 
 
-def _is_running(pid: str, thread: str) -> bool:
-    with open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as file:
-        return file.read(64).rpartition(b") ")[2][:1] in (b"R", b"D")
+def _work_done() -> float:
+    """Seconds of processor time, with those of the children that have ended."""
+    ticks = sum(int(each) for program in _programs() for each in _status(program).split()[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
+def _status(folder: str) -> bytes:
+    with suppress(OSError), open(f"{folder}/stat", "rb", buffering=0) as file:
+        return file.read(512).rpartition(b") ")[2]
+    return b""
