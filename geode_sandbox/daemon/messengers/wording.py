@@ -34,7 +34,7 @@ def reply(outcome: Outcome, session: str) -> str:
         other = f"The turn ended early: {outcome.status.replace('_', ' ')}."
         notes.append(_ENDINGS.get(outcome.status, other))
     if outcome.changed:
-        notes.append(f"{counted(len(outcome.changed), 'file')} changed in the workspace.")
+        notes.append(f"The workspace has {counted(len(outcome.changed), 'changed file')}.")
     is_held = outcome.status == "external_verification_required"
     answer = "" if is_held else outcome.answer.strip()
     footer = f"({' '.join(notes)} Session {session}.)" if notes else ""

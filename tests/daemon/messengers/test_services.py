@@ -102,6 +102,12 @@ def test_only_a_listed_person_in_a_bound_channel_starts_a_turn(world, thread):
     assert (thread.channel, service.user(STRANGER)) in ignored
 
 
+def test_outside_a_thread_slack_starts_one_and_the_others_reply_in_the_channel(thread):
+    service, channel = thread.service, thread.service.channel(STRICT)
+    event = service.say(channel, None, service.user(ANN), "x" * 66_000, mention=True)
+    wait_for(lambda: service.texts(channel, event.get("ts")))
+
+
 def test_a_long_reply_arrives_whole_and_inert_through_a_rate_limit(world, thread):
     pings = "😀 @everyone @ann_smith <!channel> <@U01> <@901> & https://example.com/x"
     lines = [f"{n} {pings}" for n in range(120)]
