@@ -18,7 +18,7 @@ def written(tmp_path):
 
 def test_benchmark_has_every_tool_and_daemon_only_reads():
     benchmark, daemon = load_policy("benchmark"), load_policy("daemon")
-    assert list(AGENT_TOOLS.bound_to(benchmark).tools) == list(AGENT_TOOLS.tools)
+    assert AGENT_TOOLS.tools.keys() - AGENT_TOOLS.bound_to(benchmark).tools.keys() == {"schedule"}
     assert (benchmark.container.user, benchmark.container.sudo) == ("image", True)
     assert set(AGENT_TOOLS.bound_to(daemon).tools) == {"read_file", "glob", "grep"}
 
