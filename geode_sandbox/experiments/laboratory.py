@@ -1,14 +1,17 @@
 """What every measurement needs, and the checks that come before the first one."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.core.events import Observer, Working
 from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.crucible.contract import Task
 from geode_sandbox.experiments.assays.base import Assay
 from geode_sandbox.experiments.assays.catalog import open_assay
-from geode_sandbox.experiments.config import Config
+from geode_sandbox.experiments.config import Config, ListedTask
 from geode_sandbox.experiments.repository import Repository
 from geode_sandbox.sandbox.engine import connect
 
@@ -28,8 +31,27 @@ class Laboratory:
 
     async def prepare(self) -> None:
         self.emit(Working("Checking the engine and the model"))
-        try:
+        with _refusing():
             await in_thread(lambda: connect().facts)
             await self.assay.prepare(self.emit)
-        except EngineError as error:
-            raise UsageError(f"Nothing was started. {error}") from error
+
+    async def identify(self, listed: Sequence[ListedTask], source: object) -> list[Task]:
+        with _refusing():
+            tasks = await self.assay.identify(listed, self.emit)
+        for given, task in zip(listed, tasks, strict=True):
+            for key, value in given.model_dump().items():
+                if value != getattr(task, key):
+                    raise UsageError(
+                        f"{source}: the {key} of {task.task_id!r} is {getattr(task, key)}, and "
+                        "not the one given. Correct it, or leave it out."
+                    )
+        return tasks
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Before the first trial, a failing engine is a refusal to start."""
+    try:
+        yield
+    except EngineError as error:
+        raise UsageError(f"Nothing was started. {error}") from error

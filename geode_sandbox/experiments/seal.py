@@ -32,7 +32,6 @@ from geode_sandbox.crucible.sealing import (
     conclude,
     sealed_contract,
 )
-from geode_sandbox.experiments.assays.base import require_as_listed
 from geode_sandbox.experiments.config import Config, ListedTask
 from geode_sandbox.experiments.files import read_bytes, read_document, read_json, write_once
 from geode_sandbox.experiments.laboratory import Laboratory
@@ -108,12 +107,7 @@ async def _test_contract(
     shown = {entry.id for entry in lab.repository.entries(train.baseline_sha).values()}
     if pygit2.hash(read_bytes(pack)) in shown:
         raise UsageError(f"{pack} was committed, so the producer saw it. Use other tasks.")
-    try:
-        tasks = await lab.assay.identify(listed, lab.emit)
-    except EngineError as error:
-        raise UsageError(f"Nothing was started. {error}") from error
-    require_as_listed(listed, tasks, pack)
-    return sealed_contract(train, tasks, pack)
+    return sealed_contract(train, await lab.identify(listed, pack), pack)
 
 
 def _plan(repository: Repository, bundle: Bundle, contract: Contract) -> SealedPlan:

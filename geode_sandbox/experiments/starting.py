@@ -9,7 +9,6 @@ from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.crucible.contract import Plan, lies_in, pack_digest
 from geode_sandbox.crucible.documents import checked
 from geode_sandbox.crucible.records import NO_COMMIT, ref
-from geode_sandbox.experiments.assays.base import require_as_listed
 from geode_sandbox.experiments.checkouts import evaluator_digest
 from geode_sandbox.experiments.config import (
     AgentSettings,
@@ -87,8 +86,7 @@ def _require_hidden(harness: Path, repository: Repository, files: list[str]) -> 
 
 async def _pin(config: Config, lab: Laboratory, digests: dict[str, str]) -> Plan:
     given, rule = config.train_plan, config.train_plan.promotion
-    tasks = await lab.assay.identify(given.tasks, lab.emit)
-    require_as_listed(given.tasks, tasks, "train_plan.tasks")
+    tasks = await lab.identify(given.tasks, "train_plan.tasks")
     digests = digests | {"task_pack_sha256": pack_digest(tasks, given.trials_per_task)}
     for key, digest in digests.items():
         if getattr(given, key) not in (None, digest):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Observer
 from geode_sandbox.crucible.contract import Plan, Task
 from geode_sandbox.crucible.documents import format_json
@@ -57,13 +56,3 @@ class Assay(Protocol):
         """Refuse if a task's content is no longer what was identified."""
 
     async def run(self, order: Order) -> Result: ...
-
-
-def require_as_listed(listed: Sequence[ListedTask], tasks: Sequence[Task], source: object) -> None:
-    for given, task in zip(listed, tasks, strict=True):
-        for key, value in given.model_dump().items():
-            if value != getattr(task, key):
-                raise UsageError(
-                    f"{source}: the {key} of {task.task_id!r} is {getattr(task, key)}, and not "
-                    "the one given. Correct it, or leave it out."
-                )
