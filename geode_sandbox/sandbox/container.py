@@ -93,7 +93,7 @@ class Container:
     def commit(self, labels: dict[str, str], name: str = "") -> str:
         """An image of the container's files, without its volumes."""
         repository, _, tag = name.partition(":")
-        made = self.engine.api.commit(self.id, repository, tag, conf={"Labels": labels})
+        made = self.engine.patient_api.commit(self.id, repository, tag, conf={"Labels": labels})
         return str(made["Id"])
 
     def volumes(self) -> list[str]:

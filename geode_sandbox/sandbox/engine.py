@@ -36,6 +36,13 @@ class Engine:
         self._executor = ThreadPoolExecutor(THREADS, thread_name_prefix="engine")
 
     @functools.cached_property
+    def patient_api(self) -> docker.APIClient:
+        """For a call that is silent while it copies gigabytes. `api` gives up after a minute."""
+        api = docker.APIClient(f"unix://{self.socket_path}", self.api.api_version, timeout=3600)
+        api.trust_env = False
+        return api
+
+    @functools.cached_property
     def facts(self) -> dict[str, Any]:
         """What `docker info` says. The first use blocks."""
         with self.explained():
