@@ -114,12 +114,13 @@ class Recorder:
 
     async def _lead(self, receipt: Receipt, order: Order) -> None:
         """The receipt names no run of the guest, as only this process can know the outcome."""
-        await self._look()
+        if not (only_observes := receipt.effect == "observe"):
+            await self._look()
         receipt.container = self.sandbox.container.id
         if self._cancelled:
             return self.log.close(receipt, "abandoned")
-        # A look that is lost leaves nothing to settle, so it is abandoned and may be repeated.
-        self.log.open(receipt, "prepared" if receipt.effect == "observe" else "dispatched")
+        # A lost observation leaves nothing to settle, so it is abandoned and may be repeated.
+        self.log.open(receipt, "prepared" if only_observes else "dispatched")
         self._sound = False
         with self.closer.traffic.charged_to(receipt):
             work = self._work = asyncio.create_task(order.carry_out(self.workshop))
@@ -130,7 +131,10 @@ class Recorder:
         except OutcomeLost as error:
             await self.closer.uncertain(receipt, await self._ask_to_look(), str(error))
         else:
-            await self.closer.commit_work(receipt, await self._ask_to_look(), done)
+            look = await self._ask_to_look()
+            if only_observes:  # It is the author of no change.
+                await self.closer.background(look)
+            await self.closer.commit_work(receipt, Outcome() if only_observes else look, done)
         self._sound = True
         return None
 

@@ -168,6 +168,14 @@ async def test_a_program_that_never_rests_does_not_hold_up_an_action_for_ever(de
     assert (await desk.call("bash", command="kill $!")).status == "ok"
 
 
+async def test_a_change_during_a_wait_is_told_of_and_not_charged_to_it(desk):
+    told = (await desk.call("bash", command="(sleep 0.3; touch late) &")).notes
+    while not any("late (created)" in note for note in told):
+        result = await act(desk, "wait", seconds=0.4)
+        assert result.receipt.changes == []
+        told = result.notes
+
+
 async def test_a_screen_of_noise_is_sent_as_a_jpeg(desk):
     noise = f"dd if=/dev/urandom of={FRAME} bs=1M seek=1 count=8 conv=notrunc"
     await desk.call("bash", command=noise)

@@ -144,7 +144,7 @@ async def test_the_desktop_works_in_a_users_image_after_a_resume_and_in_a_fork(h
         assert (await session.read_bytes(name)).decode() == "Aé\n"
 
     async with Session.open(image=derived("desktop", "ENV A=b"), keep=True) as session:
-        assert (await act(session, "screenshot")).receipt.changes == []
+        assert (await act(session, "screenshot")).notes == []  # Its start changes no file.
     async with Session.resume(session.id) as resumed:
         await write_from_a_terminal(resumed, "resumed")
         async with resumed.fork() as fork:
