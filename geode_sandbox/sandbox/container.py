@@ -139,6 +139,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         user="0:0",
         working_dir="/",
         hostname=hostname,
+        network_disabled=fittings.is_unwired,
         environment=dict.fromkeys(blueprint.cleared_variables, ""),
         labels={**labels, SETUP_LABEL: ""},
         # An image's health check would run as root, outside any call.

@@ -26,6 +26,8 @@ class Fittings(BaseModel, frozen=True, extra="forbid"):
     cap_drop: list[str] = []
     security_opt: list[str] = []
     privileged: bool = False
+    is_unwired: bool = False
+    """It has only a loopback, and the engine does not even fill /etc/hosts. That halves a start."""
 
 
 class Launch(BaseModel, frozen=True, extra="forbid"):

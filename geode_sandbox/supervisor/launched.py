@@ -47,6 +47,10 @@ class LaunchedSession(Session):
             told = launch.model_copy(update={"hosts": hosts})
             agent.options = agent.options.model_copy(update={"launch": told})
 
+    async def configure(self, **options: Any) -> None:
+        """Give the turns to come a model or other options of `run`. None leaves one as it is."""
+        await self._wiring.agent.change(options)
+
     async def run_afresh(self, task: str, time_budget: float | None) -> RunResult:
         """`run`, by a model that is shown nothing of its earlier turns or of the harness's acts."""
         agent = self._wiring.agent
