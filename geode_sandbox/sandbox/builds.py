@@ -14,7 +14,7 @@ from typing import NamedTuple
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.build_lock import build_lock
-from geode_sandbox.sandbox.dockerfiles import needs_buildkit, replace_bases, stand_in
+from geode_sandbox.sandbox.dockerfiles import may_download, needs_buildkit, replace_bases, stand_in
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.images import Image, find_image, inspect_image
 from geode_sandbox.sandbox.leftovers import BUILT_LABEL, mark_used
@@ -114,6 +114,11 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
 def _build(
     engine: Engine, build: Build, text: str, tag: str, network: str | None, report: Report
 ) -> None:
+    if network == "none" and may_download(text):
+        raise BuildFailed(
+            "Its Dockerfile has an ADD with a URL or a variable, and the build is to have no "
+            "network. Use COPY, or leave out --build-network none."
+        )
     options = [f"--build-arg={name}={value}" for name, value in build.arguments]
     options += [f"--target={build.target}"] if build.target else []
     options += [f"--network={network}"] if network else []

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 _GAP = r"(?:[ \t]|\\[ \t]*\r?\n)+"
+_NOISE = r"""(?m)^[ \t]*#.*\n|[\\`][ \t]*\r?\n|[\\"']"""
 _FROM = re.compile(rf"\s*FROM(?:{_GAP}--\S+)*{_GAP}([^\s\\]+)(?:{_GAP}AS{_GAP}(\S+))?", re.I)
 _COPY_FROM = re.compile(rf"\s*COPY(?:{_GAP}--\S+)*?{_GAP}--from=([^\s\\]+)", re.I)
 _ARG = re.compile(r"""\s*ARG[ \t]+(\w+)(?:=["']?([^\s"']*))?""", re.I)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 _HEREDOC = re.compile(r"""(?<=\s)\d*<<-?["']?([A-Za-z_]\w*)""")
 _NEEDS_BUILDKIT = re.compile(r"\s*(?:RUN|COPY|ADD)\s+(?:--\S+\s+)*--(?!from=|chown=)", re.I)
+_DOWNLOAD = re.compile(r"\s*(?:ONBUILD\s+)?ADD\s.*(?:://|@|\$)", re.I | re.S)
 
 
 def replace_bases(text: str, arguments: Mapping[str, str], choose: Callable[[str], str]) -> str:
@@ -35,6 +37,11 @@ def replace_bases(text: str, arguments: Mapping[str, str], choose: Callable[[str
 
 def needs_buildkit(text: str) -> bool:
     return any(heredocs or _NEEDS_BUILDKIT.match(each) for each, heredocs in _instructions(text))
+
+
+def may_download(text: str) -> bool:
+    """The engine itself fetches an ADD's URL, whatever network the build has."""
+    return any(_DOWNLOAD.match(re.sub(_NOISE, "", each)) for each, _ in _instructions(text))
 
 
 def stand_in(name: str, image_map: Mapping[str, str]) -> str | None:

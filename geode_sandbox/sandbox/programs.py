@@ -14,6 +14,7 @@ from typing import IO
 
 from geode_sandbox.core.errors import EngineError, StorageError
 from geode_sandbox.core.progress import Report
+from geode_sandbox.core.text import printable
 
 ABANDONED: ContextVar[threading.Event] = ContextVar("abandoned")
 """Set when the task that awaits this thread is cancelled, since a thread itself cannot be."""
@@ -112,5 +113,5 @@ def _follow(log: IO[bytes], process: subprocess.Popen[bytes]) -> Iterator[str]:
             data = data[: data.rfind(b"\n") + 1]
         offset += len(data)
         for line in data.decode(errors="replace").splitlines():
-            if printable := "".join(filter(str.isprintable, line)).strip():
-                yield printable
+            if shown := "".join(filter(str.isprintable, printable(line))).strip():
+                yield shown
