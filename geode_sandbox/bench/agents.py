@@ -12,6 +12,7 @@ from geode_sandbox.bench.writing import write_file
 from geode_sandbox.core.results import RunResult
 
 TIMED_OUT = "time_budget_expired"
+TRAJECTORY = "trajectory.json"
 
 # The agent's own doing, so the trial is scored. These are Harbor's names for such endings.
 _SCORED_ERRORS = {
@@ -48,8 +49,13 @@ async def run_oracle(place: Environment, task: Task, stage: Stage) -> Ending:
     return Ending("completed", f"The solution exited with code {code}." if code else None)
 
 
-async def run_model(place: Environment, stage: Stage) -> Ending:
-    result = await place.session.run_afresh(stage.instruction, stage.timeout)
+def directives(given: str | None, skills: str | None) -> str | None:
+    hint = skills and f"Each folder in {skills} has a SKILL.md. Read those that bear on the task."
+    return "\n".join(filter(None, (given, hint))) or None
+
+
+async def run_model(place: Environment, instruction: str, timeout: float | None) -> Ending:
+    result = await place.session.run_afresh(instruction, timeout)
     if result.status == "model_action_required":
         rows = place.session.records.journal("timeline")
         failures = [row["failure"] for row in rows if row["kind"] == "model_call_failed"]
@@ -61,7 +67,7 @@ async def run_model(place: Environment, stage: Stage) -> Ending:
 def write_trajectory(place: Environment, folder: Path, start: int, since: float) -> None:
     """Of the conversation from message `start`, which was sent at `since`."""
     atif = trajectory_of(place.session, start, since)
-    write_file(folder / "trajectory.json", json.dumps(atif, indent=2))
+    write_file(folder / TRAJECTORY, json.dumps(atif, indent=2))
 
 
 def _ending(result: RunResult) -> Ending:

@@ -12,6 +12,9 @@ from geode_sandbox.bench.task_file import MAIN, Artifact, Hook
 from geode_sandbox.bench.tasks import Stage
 from geode_sandbox.bench.writing import write_file
 from geode_sandbox.core.errors import ApplyRefused, CallFailed, EngineError, UsageError
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.core.text import one_line
+from geode_sandbox.guest.places import within
 from geode_sandbox.sandbox.packing import list_tree
 from geode_sandbox.supervisor.launched import LaunchedSession
 
@@ -19,12 +22,18 @@ Collected = dict[str, Path]
 """By the path that each has in a container."""
 
 
-async def collect(place: Environment, stage: Stage, folder: Path, notes: list[str]) -> Collected:
-    """An artifact that is missing is the agent's loss, and no error."""
-    for hook in sorted(stage.hooks, key=lambda each: each.service != MAIN):
-        if (code := await _run_hook(place, hook)) != 0:
-            ending = "timed out" if code is None else f"exited with code {code}"
-            notes.append(f"The collect command {ending}: {hook.command}")
+async def collect(
+    place: Environment, stage: Stage, folder: Path, notes: list[str], is_done: bool
+) -> Collected:
+    """An artifact that is missing is the agent's loss, and no error.
+
+    `is_done` says that nothing more will run in this place.
+    """
+    await _run_hooks(place, [each for each in stage.hooks if each.service == MAIN], notes)
+    sidecar_hooks = [each for each in stage.hooks if each.service != MAIN]
+    if is_done and (sidecar_hooks or any(each.service != MAIN for each in stage.artifacts)):
+        await place.end_processes()  # Or the agent's could still change what a sidecar shows.
+    await _run_hooks(place, sidecar_hooks, notes)
     wanted = list(stage.artifacts)
     if not any(each.service == MAIN and each.source.rstrip("/") == ARTIFACTS for each in wanted):
         wanted.insert(0, Artifact(source=ARTIFACTS))
@@ -38,7 +47,11 @@ async def collect(place: Environment, stage: Stage, folder: Path, notes: list[st
         overlaps = any(
             target.is_relative_to(p) or p.is_relative_to(target) for p in collected.values()
         )
-        status = "skipped" if overlaps else await _fetch(place, artifact, source, target)
+        status = "skipped" if overlaps else await _fetch(place, artifact, source, target, notes)
+        if overlaps and not any(within(source, other) for other in collected):
+            notes.append(
+                f"The artifact {artifact.source} overlaps an earlier one, and is left out."
+            )
         if status == "ok":
             collected[source] = target
         entry = {"source": artifact.source, "destination": f"artifacts/{name}", "status": status}
@@ -57,9 +70,17 @@ async def restore(session: LaunchedSession, collected: Collected) -> None:
         await session.place(list_tree(copy), path)
 
 
+async def _run_hooks(place: Environment, hooks: list[Hook], notes: list[str]) -> None:
+    for hook in hooks:
+        if (code := await _run_hook(place, hook)) != 0:
+            ending = "timed out" if code is None else f"exited with code {code}"
+            notes.append(f"The collect command {ending}: {hook.command}")
+
+
 async def _run_hook(place: Environment, hook: Hook) -> int | None:
     if hook.service == MAIN:
-        ran = await place.session.script(hook.command, user=hook.user, timeout=hook.timeout_sec)
+        user = hook.user or place.own_user
+        ran = await place.session.script(hook.command, user=user, timeout=hook.timeout_sec)
         return sound(ran).exit_code
     sidecars, argv = place.sidecars, ["sh", "-c", hook.command]
     if (code := await place.engine.run(sidecars.exit_code, hook.service)) is not None:
@@ -67,20 +88,23 @@ async def _run_hook(place: Environment, hook: Hook) -> int | None:
     return await place.engine.run(sidecars.run, hook.service, argv, hook.user, hook.timeout_sec)
 
 
-async def _fetch(place: Environment, artifact: Artifact, source: str, target: Path) -> str:
+async def _fetch(
+    place: Environment, artifact: Artifact, source: str, target: Path, notes: list[str]
+) -> str:
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        if artifact.service == MAIN:
-            await place.session.fetch(source, target)
-        else:
-            await place.engine.run(place.sidecars.copy_out, artifact.service, source, target)
+        links = await place.fetch(source, target, artifact.service)
     except (CallFailed, ApplyRefused, UsageError, EngineError):
         return "failed"
-    _leave_out(target, artifact.exclude)
-    return "ok"
+    if links:
+        notes.append(
+            f"Links that lead out of {source} are left out: {one_line(', '.join(links), 200)}"
+        )
+    await in_thread(lambda: leave_out(target, artifact.exclude))
+    return "ok" if target.exists() else "failed"
 
 
-def _leave_out(top: Path, patterns: list[str]) -> None:
+def leave_out(top: Path, patterns: list[str]) -> None:
     """As tar's --exclude does: a pattern may match from the start of any name in the path."""
     for folder, folders, files in os.walk(top) if patterns else ():
         for name in (*folders, *files):

@@ -27,7 +27,7 @@ async def check_tasks(
     if any((out / agent / JOB_FILE).exists() for agent in _EXPECTED):
         raise UsageError(f"{out} already holds a check. Choose another --out.")
     rewards: dict[str, dict[str, float | None]] = {}
-    problems: dict[str, dict[str, None]] = {}
+    problems: dict[str, dict[str, str]] = {}
     for agent, (who, expected) in _EXPECTED.items():
         result = await run_job(
             tasks, out / agent, settings.model_copy(update={"agent": agent}), watcher
@@ -35,11 +35,14 @@ async def check_tasks(
         for trial in result.trials:
             own, found = rewards.setdefault(trial.task, {}), problems.setdefault(trial.task, {})
             if trial.reward != expected:
-                found[_problem(trial, who)] = None
+                # A build that fails for both agents has two logs, and is one problem.
+                problem = _problem(trial, who)
+                found.setdefault(problem.partition("\n")[0], problem)
             if own.get(agent, expected) == expected:  # Of several attempts, one that is wrong.
                 own[agent] = trial.reward
     return [
-        Verdict(task, r["oracle"], r["nop"], list(problems[task])) for task, r in rewards.items()
+        Verdict(task, r["oracle"], r["nop"], list(problems[task].values()))
+        for task, r in rewards.items()
     ]
 
 

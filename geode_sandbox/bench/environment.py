@@ -2,22 +2,27 @@
 
 import asyncio
 import itertools
+import json
 import posixpath
+import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, cast
 
 from geode_sandbox.bench.compose_file import Health
 from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.job_folder import RECEIPTS_FILE
 from geode_sandbox.bench.layout import Layout, Member, health_of
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import MAIN, Healthcheck
 from geode_sandbox.bench.tasks import checked_hosts
+from geode_sandbox.bench.writing import make_readable
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.results import CallResult
-from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.core.text import cut
 from geode_sandbox.sandbox.builds import Obtained
 from geode_sandbox.sandbox.engine import Engine
@@ -57,6 +62,7 @@ class Environment:
         self._wants_all = all(hosts == ["*"] for hosts in (self.baseline, *self.phases))
         self.is_open = self.settings.policy.network.mode == "open" and self._wants_all
         self.main, self.image = self.layout.members[MAIN], self.images[MAIN].image
+        self._is_unwired = len(self.layout.members) == 1 and not self.is_open
         own = posixpath.join("/", self.main.service.working_dir or self.image.workdir)
         self.workdir = posixpath.normpath(posixpath.join(own, self.layout.config.workdir or ""))
 
@@ -93,12 +99,33 @@ class Environment:
         allowed = [*hosts, *self.settings.policy.network.allow]
         return "open" if self.is_open else ", ".join(allowed) or "none"
 
-    async def await_health(self, check: Healthcheck | None, user: str | None = None) -> None:
+    async def await_health(self, check: Healthcheck | None) -> None:
         async def passes(command: str, seconds: float) -> bool:
-            result = sound(await self.session.script(command, timeout=seconds, user=user))
-            return result.status == "ok"
+            result = await self.session.script(command, timeout=seconds, user=self.own_user)
+            return sound(result).status == "ok"
 
         await _await_health(check, passes, "The container")
+
+    async def fetch(self, path: str, target: Path, service: str | None = None) -> list[str]:
+        """Copy a file or a folder out. Gives the links that were left out for leaving it."""
+        try:
+            if service in (None, MAIN):
+                return await self.session.fetch(path, target)
+            await self.engine.run(self.sidecars.copy_out, service, path, target)
+            return []
+        finally:
+            await in_thread(lambda: make_readable(target))
+
+    async def end_processes(self) -> None:
+        """All of those in the main container but the guest, which no signal from there reaches."""
+        await self.session.script("kill -KILL -1", user="root")
+
+    def write_receipts(self, folder: Path) -> None:
+        """A separate verifier's follow the agent's, and are numbered from 1 again."""
+        if hasattr(self, "session"):
+            with (folder / RECEIPTS_FILE).open("a") as file:
+                for receipt in self.session.records.log.closed():
+                    file.write(json.dumps({**receipt.to_json(), "session": self.id}) + "\n")
 
     def _options(self) -> dict[str, Any]:
         members = self.layout.members.values()
@@ -109,7 +136,7 @@ class Environment:
             hosts=next(iter(self.phases), self.baseline),
             neighbours=sorted({*itertools.chain(*aliases), *self.main.fittings.extra_hosts}),
             is_offline=not any([self.baseline, *self.phases]),
-            fittings=self._fittings(self.main),
+            fittings=self._fittings(self.main).model_copy(update={"is_unwired": self._is_unwired}),
         )
         home = {"HOME": self.image.env["HOME"]} if "HOME" in self.image.env else {}
         box = {"image": self.image.id, "launch": launch, "env": {**home, **self.main.env}}
@@ -150,6 +177,9 @@ class Environment:
 
     async def _furnish(self) -> None:
         session, uploads = self.session, self.layout.uploads
+        if self._is_unwired:
+            hosts = shlex.quote(_hosts_file(self.main.fittings))
+            sound(await session.script(f"printf %s {hosts} >/etc/hosts", user="root", cwd="/"))
         await session.arrange(folders=[AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS])
         for target, source in self.main.files.items():
             await session.place(list_tree(source), target)
@@ -184,10 +214,17 @@ class Environment:
         check = _health(service.healthcheck, self.images[name].image)
         healthy = health_of(check) if condition == "service_healthy" else None
         if name == MAIN:
-            return await self.await_health(healthy, self.own_user)
+            return await self.await_health(healthy)
         while await check_alive() is None and condition == "service_completed_successfully":
             await asyncio.sleep(0.05)
         return await _await_health(healthy, passes, f"The service {name}")
+
+
+def _hosts_file(fittings: Fittings) -> str:
+    """As the engine writes it for a container with no network."""
+    names = {fittings.hostname or "sandbox": "127.0.0.1", **fittings.extra_hosts}
+    usual = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+    return usual + "".join(f"{address}\t{name}\n" for name, address in names.items())
 
 
 def _argv_of(check: Health, command: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,6 +84,10 @@ def health_of(health: Health) -> Healthcheck | None:
     )
 
 
+def _is_log(volume: Volume) -> bool:
+    return (volume.source or "").startswith(compose.LOG_VOLUME)
+
+
 def _refuse_what_we_lack(config: Environment) -> None:
     lacking = {
         f"os = {config.os!r}": config.os != "linux",
@@ -108,7 +111,7 @@ class _Planner:
             self._file = compose.read_compose(folder, directory, self._compose_variables())
         self._services = {MAIN: Service(), **self._file.services}
         volumes = (each for service in self._services.values() for each in service.volumes)
-        self._uses = Counter(each.source for each in volumes)
+        self._binds = [each for each in volumes if each.type == "bind" and not _is_log(each)]
 
     def plan(self, is_limited: bool) -> Layout:
         layout, topology = self._layout, Topology(self._services, self._file.networks, is_limited)
@@ -173,14 +176,14 @@ class _Planner:
         files: dict[str, Path] = {}
         for volume in service.volumes:
             source = volume.source or ""
-            if source.startswith(compose.LOG_VOLUME):
+            if _is_log(volume):
                 continue
             if volume.type != "bind":
                 mounts.append(Mount(**volume.model_dump()))
             elif self._can_be_copied(volume):
                 files[volume.target] = self._folder.path(self._directory, source)
             elif self._settings.allow_mounts:
-                path = os.path.realpath(self._directory / os.path.expanduser(source))
+                path = str(self._host_path(volume))
                 mounts.append(Mount(**{**volume.model_dump(), "source": path}))
             else:
                 raise Unsupported(
@@ -191,17 +194,19 @@ class _Planner:
 
     def _can_be_copied(self, volume: Volume) -> bool:
         """A part of the task, unless services are meant to see each other's writes to it."""
-        path = self._directory / os.path.expanduser(volume.source or "/")
-        is_private = volume.read_only or self._uses[volume.source] == 1
-        return is_private and self._folder.holds(path) and path.exists()
+        path = self._host_path(volume)
+        others = (self._host_path(each) for each in self._binds if each is not volume)
+        is_shared = any(path.is_relative_to(each) or each.is_relative_to(path) for each in others)
+        return (volume.read_only or not is_shared) and self._folder.holds(path) and path.exists()
+
+    def _host_path(self, volume: Volume) -> Path:
+        return Path(os.path.realpath(self._directory / os.path.expanduser(volume.source or "/")))
 
     def _shared_logs(self, name: str, service: Service) -> list[Mount]:
         """The agent's container needs a volume for a log folder only if a sidecar has it too."""
         sidecars = [each for key, each in self._services.items() if key != MAIN]
         volumes = (v for each in (sidecars if name == MAIN else [service]) for v in each.volumes)
-        logs = {
-            s: v.target for v in volumes if (s := v.source or "").startswith(compose.LOG_VOLUME)
-        }
+        logs = {str(each.source): each.target for each in volumes if _is_log(each)}
         if name == MAIN:
             logs = {source: f"/logs/{source.removeprefix(compose.LOG_VOLUME)}" for source in logs}
         return [Mount(type="volume", source=source, target=to) for source, to in logs.items()]

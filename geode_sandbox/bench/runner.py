@@ -20,6 +20,7 @@ from geode_sandbox.bench.tasks import Task, load_task
 from geode_sandbox.bench.trial import Try
 from geode_sandbox.bench.writing import mask_files, write_file
 from geode_sandbox.config.private_files import replace_private
+from geode_sandbox.core.errors import EngineError
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.engine import Engine
@@ -28,8 +29,9 @@ BUDGET_SPENT = "BudgetExceededError"
 
 _USABLE_MEMORY = 0.9
 _SAVE_SECONDS = 2
+_ENGINE_DOWN = "EngineUnreachableError"
 # Every later trial would fail the same way, and use up its retries.
-_FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError")
+_FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError", _ENGINE_DOWN)
 
 
 @dataclass
@@ -167,6 +169,9 @@ class Runner:
         self._working[record.name] = attempt, work
         try:
             await work
+        except Invalid:
+            await self._check_engine()
+            raise
         except asyncio.CancelledError:
             is_ours = (worker := asyncio.current_task()) and not worker.cancelling()
             if is_ours and self.standing.halt:
@@ -174,6 +179,14 @@ class Runner:
             raise
         finally:
             del self._working[record.name]
+            if self._settings.variables:
+                await in_thread(lambda: mask_files(folder, self._redactor))
+
+    async def _check_engine(self) -> None:
+        try:
+            await self._images.engine.run(self._images.engine.api.ping)
+        except EngineError as error:
+            raise Invalid("sandbox", _ENGINE_DOWN, str(error)) from error
 
     def _count_cost(self) -> None:
         standing, budget = self.standing, self._settings.budget
@@ -193,10 +206,12 @@ class Runner:
         is_oracle = job.agent == "oracle"
         judge = verdicts.judge_solution(entry.checksum, record) if is_oracle else None
         record.broken = judge or verdicts.why_broken(entry.checksum)
-        record = Trial(**self._redactor.data(record.model_dump()))
-        write_file(folder / "trial.log", "\n".join([*log, *record.notes, record.detail or ""]))
-        if self._settings.variables:
-            mask_files(folder, self._redactor)
+        # Only these are free text. A value that spelt a task's name must not make it another task.
+        words = self._redactor.data(record.model_dump(include={"detail", "notes", "network"}))
+        flags = [f.model_copy(update={"path": self._redactor.text(f.path)}) for f in record.flags]
+        record = record.model_copy(update={**words, "flags": flags})
+        lines = [self._redactor.text("\n".join(log)), *record.notes, record.detail or ""]
+        write_file(folder / "trial.log", "\n".join(filter(None, lines)))
         write_file(folder / "config.json", _json(harbor_files.trial_config(job, entry, folder)))
         result = harbor_files.trial_result(job, entry, record, folder)
         write_file(folder / "result.json", _json(result))

@@ -91,6 +91,20 @@ def load_task(path: Path, settings: Settings) -> Task:
         raise Malformed(f"It holds a value that cannot be used: {error}.") from error
 
 
+def read_task_file(folder: TaskFolder) -> TaskFile:
+    try:
+        return validated(TaskFile, tomllib.loads(folder.text("task.toml")), "task.toml")
+    except tomllib.TOMLDecodeError as error:
+        raise Malformed(f"task.toml is not valid TOML: {error}.") from error
+
+
+def agent_user(file: TaskFile) -> str | None:
+    users = {step.agent.user or file.agent.user for step in file.steps} or {file.agent.user}
+    if len(users) > 1:
+        raise Unsupported("Its steps have different agent users, which is not supported.")
+    return users.pop()
+
+
 def checked_hosts(hosts: list[str], layout: Layout) -> list[str]:
     for host in hosts:
         if "/" in host:
@@ -102,26 +116,20 @@ def checked_hosts(hosts: list[str], layout: Layout) -> list[str]:
 class _Reader:
     def __init__(self, folder: TaskFolder, settings: Settings) -> None:
         self._folder, self._settings = folder, settings
-        try:
-            self._file = validated(TaskFile, tomllib.loads(folder.text("task.toml")), "task.toml")
-        except tomllib.TOMLDecodeError as error:
-            raise Malformed(f"task.toml is not valid TOML: {error}.") from error
+        self._file = read_task_file(folder)
         self._layout = self._lay_out(folder.path("environment"), self._file.environment)
         if not folder.text("task.toml").strip():
             self._layout.notes.append("Its task.toml is empty, so it has Harbor's defaults.")
 
     def task(self) -> Task:
         file, is_oracle = self._file, self._settings.agent == "oracle"
-        users = {step.agent.user or file.agent.user for step in file.steps} or {file.agent.user}
-        if len(users) > 1:
-            raise Unsupported("Its steps have different agent users, which is not supported.")
         if self._settings.agent == OUR_AGENT and self._folder.path("trajectory.json").exists():
             raise Unsupported("It starts from an earlier trajectory.json, which is not supported.")
         stages = [self._stage(step, Path("steps", step.name)) for step in file.steps]
         return Task(
             self._folder,
             self._layout,
-            users.pop(),
+            agent_user(file),
             resolved(file.solution.env, self._settings.variables) if is_oracle else {},
             stages or [self._stage(Step(name="whole"), Path())],
             file.multi_step_reward_strategy,
@@ -145,6 +153,7 @@ class _Reader:
             if service != MAIN and service not in self._layout.members:
                 raise Malformed(f"It collects from {service!r}, which is not one of its services.")
         timeout, least = step.agent.timeout_sec or file.agent.timeout_sec, step.min_reward
+        key = self._settings.reward_key
         return Stage(
             name=step.name if is_step else None,
             instruction=instruction,
@@ -155,7 +164,7 @@ class _Reader:
             timeout=timeout and timeout * self._settings.timeout_multiplier,
             hooks=hooks,
             artifacts=artifacts,
-            min_rewards={"reward": least} if isinstance(least, float | int) else least or {},
+            min_rewards={key: least} if isinstance(least, float | int) else least or {},
             verification=self._verification(step, place),
         )
 

@@ -1,7 +1,6 @@
 """One try: build, start, then for each step the agent and the verifier."""
 
 import asyncio
-import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
@@ -14,7 +13,7 @@ from geode_sandbox.bench.environment import AGENT_LOGS, VERIFIER_LOGS, Environme
 from geode_sandbox.bench.failures import Invalid
 from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.integrity import find_flags
-from geode_sandbox.bench.job_folder import RECEIPTS_FILE, Flag, Phase, Span, StepResult, Trial
+from geode_sandbox.bench.job_folder import Flag, Phase, Span, StepResult, Trial
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
 from geode_sandbox.bench.task_servers import start_servers
@@ -113,10 +112,8 @@ class Try:
             return {}
         options = {"model": settings.model, "base_url": settings.base_url, "budget": self.budget}
         options |= settings.options
-        if skills:
-            hint = f"Each folder in {skills} has a SKILL.md. Read those that bear on the task."
-            options["directives"] = f"{options.get('directives') or ''}\n{hint}".strip()
-        return {**options, "mcp_servers": self.task.layout.mcp_servers}
+        told = agents.directives(settings.options.get("directives"), skills)
+        return {**options, "directives": told, "mcp_servers": self.task.layout.mcp_servers}
 
     async def _step(
         self, place: Environment, containers: AsyncExitStack, stage: Stage, step: StepResult
@@ -125,17 +122,20 @@ class Try:
         folder = self.folder / "steps" / stage.name if stage.name else self.folder
         await self._prepare(place, stage)
         before = session.records.log.count
+        is_done = how.layout is not None and stage is self.task.stages[-1]
         record.network["agent"] = place.describe_network(stage.hosts)
         try:
             with self._phase("agent", record.times, step.times):
                 await self._act(place, stage, step, folder / "agent")
             session.allow_hosts(place.baseline)
-            collected = await artifacts.collect(place, stage, folder / "artifacts", record.notes)
+            collected = await artifacts.collect(
+                place, stage, folder / "artifacts", record.notes, is_done
+            )
             if not how.layout:
                 await verifier.bring_tests(place, self.task.folder, how)
         finally:
             self._check_integrity(place, stage, before)
-        if how.layout and stage is self.task.stages[-1]:
+        if is_done:
             await containers.aclose()
         async with AsyncExitStack() as separate:
             with self._phase("verifier", record.times, step.times):
@@ -175,18 +175,23 @@ class Try:
         folder.mkdir(parents=True, exist_ok=True)
         try:
             if agent == OUR_AGENT:
-                ending = await agents.run_model(place, stage)
+                ending = await agents.run_model(place, stage.instruction, stage.timeout)
             elif agent == "oracle":
                 ending = await agents.run_oracle(place, self.task, stage)
             else:
                 ending = agents.Ending("completed")
             with suppress(CallFailed, ApplyRefused):  # The agent may have removed its own logs.
-                await place.session.fetch(AGENT_LOGS, folder)
+                await place.fetch(AGENT_LOGS, folder)
         finally:
             self.may_spend = stage is not self.task.stages[-1]
             if agent == OUR_AGENT:
                 self._note_cost()
                 agents.write_trajectory(place, folder, start, began)
+        if agent == OUR_AGENT:
+            # Some verifiers grade it, and must not find the agent's own account in its place.
+            inside = f"{AGENT_LOGS}/{agents.TRAJECTORY}"
+            await place.session.arrange(remove=[inside], folders=[AGENT_LOGS])
+            await place.session.place(list_tree(folder / agents.TRAJECTORY), inside)
         step.ending = ending.name
         if not record.error:
             record.ending, record.error, record.detail = ending.name, ending.error, ending.detail
@@ -202,15 +207,10 @@ class Try:
         self.record.flags += find_flags(theirs, scripts, path, session.entry)
 
     def _keep_receipts(self) -> None:
-        """A separate verifier's follow the agent's, and are numbered from 1 again."""
-        opened = [each.session for each in self._places if hasattr(each, "session")]
-        if not opened:
-            return
-        self.record.session = self.session
-        with (self.folder / RECEIPTS_FILE).open("w") as file:
-            for session in opened:
-                for receipt in session.records.log.closed():
-                    file.write(json.dumps({**receipt.to_json(), "session": session.id}) + "\n")
+        if self._places and hasattr(self._places[0], "session"):
+            self.record.session = self.session
+        for place in self._places:
+            place.write_receipts(self.folder)
 
     @contextmanager
     def _phase(self, name: Phase, *books: dict[Phase, Span]) -> Iterator[None]:

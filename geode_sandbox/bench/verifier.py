@@ -39,7 +39,7 @@ async def run_tests(place: Environment, how: Verification, folder: Path) -> dict
     result = sound(await session.script(command, user=user, env=how.env, timeout=how.timeout))
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        await session.fetch(VERIFIER_LOGS, folder)
+        await place.fetch(VERIFIER_LOGS, folder)
     except (CallFailed, ApplyRefused) as error:
         raise Invalid("verifier", "DownloadVerifierDirError", str(error)) from error
     if result.status == "timeout":

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 from pathlib import Path
 
 from geode_sandbox.core.redaction import Redactor
@@ -15,6 +16,14 @@ def write_file(path: Path, text: str) -> None:
     unfinished = path.with_name(f".{os.urandom(8).hex()}")
     unfinished.write_text(text, "utf-8", "backslashreplace")
     unfinished.replace(path)
+
+
+def make_readable(top: Path) -> None:
+    """A container chooses its files' modes, and only root could read one that has none."""
+    below = (Path(folder, name) for folder, _, names in os.walk(top) for name in names)
+    for path in [top] if top.is_file() else below:
+        if not (mode := path.lstat().st_mode) & stat.S_IRUSR:
+            path.chmod(mode | stat.S_IRUSR)
 
 
 def mask_files(top: Path, redactor: Redactor) -> None:

@@ -117,6 +117,7 @@ def _list(title: str, lines: list[str]) -> None:
 def _gist(detail: str) -> str:
     """Its first line, and the last of any log that follows."""
     first, *rest = detail.strip().splitlines() or [""]
+    rest = [line for line in rest if not line.startswith("Removing intermediate container")]
     return "\n    ".join(one_line(line, 300) for line in (first, *rest[-2:]))
 
 

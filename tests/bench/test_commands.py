@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from geode_sandbox.bench.job_folder import read_tries
+from geode_sandbox.bench.jobs import resume_job
+from geode_sandbox.core.errors import UsageError
 from tests import images
 from tests.bench.making import dockerfile, leftovers, make_task
 from tests.cli.commands import in_terminal, own_containers, started, succeeds, wait_for
@@ -26,6 +28,7 @@ def test_errors_stay_in_the_headline(home, tmp_path):
     assert "4 trials: 2 passed, 1 failed, 1 invalid (build 1)." in text
     assert "Mean of the scored trials:  0.667 (2/3)" in text
     assert "Mean with invalid as zero:  0.500 (2/4)" in text
+    assert "\n    no such package\n" in text
     tries = [(path, trial) for path, trial in read_tries(job) if trial.task == "d"]
     assert [(path.parent.name, t.try_number) for path, t in tries] == [
         ("earlier-tries", 1),
@@ -48,8 +51,9 @@ def test_check_finds_broken_tasks_and_later_jobs_are_told(home, tmp_path):
     make_task(tasks / "no-runner", "absent-runner", solve="touch /done")
     make_task(tasks / "free-marks")
     make_task(tasks / "malformed", toml="[agent")
+    make_task(tasks / "unbuilt", files=dockerfile("RUN echo no such $((1+1)) >&2; false"))
 
-    done = gsb("bench", "check", tasks, "--out", tmp_path / "check", "--json")
+    done = gsb("bench", "check", tasks, "--out", tmp_path / "check", "--retries=0", "--json")
 
     rows = {row["task"]: row for row in json.loads(done.stdout)["tasks"]}
     assert done.returncode == 1
@@ -58,7 +62,10 @@ def test_check_finds_broken_tasks_and_later_jobs_are_told(home, tmp_path):
         "no-runner": (0, 0, False),
         "free-marks": (1, 1, False),
         "malformed": (None, None, False),
+        "unbuilt": (None, None, False),
     }
+    [problem] = rows["unbuilt"]["problems"]
+    assert "no such 2" in problem.splitlines()
     assert "task.toml is not valid TOML" in rows["malformed"]["problems"][0]
     [(folder, trial)] = [e for e in read_tries(tmp_path / "check/nop") if e[1].task == "no-runner"]
     assert (trial.reward, trial.broken) == (0, "Its own solution scored 0.")
@@ -73,7 +80,7 @@ def test_the_examples_are_sound_and_the_table_is_live(home, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_resume_repeats_no_finished_trial_and_leaves_nothing(home, tmp_path, stop):
+async def test_resume_repeats_no_finished_trial_and_leaves_nothing(home, tmp_path, stop):
     tasks, job = tmp_path / "tasks", tmp_path / "job"
     make_task(tasks / "a")
     sidecar = f"services: {{db: {{image: '{images.busybox()}', command: sleep 600}}}}"
@@ -86,12 +93,14 @@ def test_resume_repeats_no_finished_trial_and_leaves_nothing(home, tmp_path, sto
         "bench", "run", tasks, "--agent=oracle", "-n1", "-o", job, "-e", "WAIT=600"
     ) as first:
         wait_for(lambda: list(job.glob("b__*/agent")))
-        assert "is running" in gsb("bench", "resume", job).stderr
+        with pytest.raises(UsageError, match="is running"):
+            await resume_job(job)
         first.send_signal(stop)
         first.wait(60)
     [finished] = job.glob("a__*")
     assert len(own_containers()) == (2 if stop == signal.SIGKILL else 0)
-    assert "Pass it again: -e WAIT" in gsb("bench", "resume", job).stderr
+    with pytest.raises(UsageError, match="Pass it again: -e WAIT"):
+        await resume_job(job)
 
     summary = json.loads(succeeds("bench", "resume", job, "-e", "WAIT=0", "--json"))
 

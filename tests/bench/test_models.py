@@ -56,6 +56,15 @@ async def test_a_reward_that_is_planted_while_the_tests_run_is_flagged(home, tmp
     assert read_tries(folder.parent) == [(folder, trial)]
 
 
+async def test_the_verifier_finds_our_trajectory_and_not_the_agents_own(home, tmp_path):
+    path = "/logs/agent/trajectory.json"
+    make_task(tmp_path / "tasks/graded", f"grep -q ATIF {path}")
+
+    trial, _ = await run_replay(tmp_path, [f"mkdir {path}"], "Done.")
+
+    assert (trial.reward, trial.flags) == (1, [])
+
+
 async def test_a_service_outlives_an_agent_whose_time_runs_out(home, tmp_path):
     make_task(
         tmp_path / "tasks/serve", "nc 127.0.0.1 8099 -e true", toml="[agent]\ntimeout_sec = 2"

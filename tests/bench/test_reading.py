@@ -13,7 +13,7 @@ from geode_sandbox.bench.tasks import load_task
 from geode_sandbox.bench.variables import interpolated
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
-from geode_sandbox.sandbox.dockerfiles import needs_buildkit, replace_bases, stand_in
+from geode_sandbox.sandbox.dockerfiles import may_download, needs_buildkit, replace_bases, stand_in
 from tests.bench.making import make_task
 
 SAVED = {
@@ -81,6 +81,7 @@ def test_only_leading_canary_comments_are_dropped():
         (compose("cap_add: [SYS_ADMIN]"), Unsupported, "--allow-privileged"),
         (compose("security_opt: [seccomp=unconfined]"), Unsupported, "--allow-privileged"),
         (compose("volumes: ['../..:/host']"), Unsupported, "--allow-mounts"),
+        (compose("volumes: ['.:/a', '../environment/:/b']"), Unsupported, "--allow-mounts"),
         (compose("network_mode: host"), Unsupported, "network_mode: host"),
         (
             compose("pid: host, devices: []"),
@@ -180,6 +181,23 @@ FROM scratch
 )
 def test_a_dockerfile_with_nothing_to_replace_is_unchanged(pieces):
     assert replace_bases(text := "".join(pieces), {}, str) == text
+
+
+def test_every_add_that_may_download_is_found():
+    remote = [
+        "ADD http://a/b /",
+        'onbuild add ["git@a:b", "/"]',
+        "ADD $U /",
+        "ADD h:/\\\n# c\n/a /",
+    ]
+    local = ["ADD a.tar /", "# ADD http://a /", "RUN echo ADD http://a", "COPY $A /"]
+    assert list(filter(may_download, remote + local)) == remote
+
+
+def test_a_steps_least_reward_is_that_of_the_chosen_key(tmp_path):
+    toml, files = '[[steps]]\nname = "a"\nmin_reward = 1', {"steps/a/instruction.md": "Go."}
+    [stage] = load(tmp_path, {"reward_key": "score"}, toml=toml, files=files).stages
+    assert stage.min_rewards == {"score": 1}
 
 
 def test_the_image_map_goes_from_the_exact_to_the_general():

@@ -1,8 +1,12 @@
 """Tasks as people write them, each run by its own solution in a real container."""
 
 import json
+import stat
 
-from geode_sandbox.bench.job_folder import read_receipts
+from geode_sandbox.bench.job_folder import read_receipts, read_tries
+from geode_sandbox.bench.jobs import resume_job, run_job
+from geode_sandbox.bench.settings import Settings
+from geode_sandbox.sandbox.endpoint import find_socket
 from tests import images
 from tests.bench.making import REWARD, dockerfile, leftovers, make_task, outcomes, passes_if, run
 from tests.cli.commands import snapshot
@@ -28,6 +32,20 @@ async def test_an_image_runs_as_its_author_meant(home, tmp_path):
         environment='workdir = "/elsewhere"\nenv = {A = "a"}',
         solve="echo $(id -u) $B >/tmp/by",
         files=as_ann,
+    )
+    make_task(
+        tasks / "checked-as-the-images-user",
+        '[ "$(cat /tmp/health /tmp/hook | xargs)" = "0 0" ]',
+        toml='[agent]\nuser = 9\n[verifier]\ncollect = [{command = "id -u >/tmp/hook"}]',
+        environment='healthcheck = {command = "id -u >/tmp/health"}',
+    )
+    names = "services: {main: {hostname: own, extra_hosts: ['site:127.0.0.2']}}"
+    make_task(
+        tasks / "only-loopback",
+        " && ".join(f"nc {name} 80 -e true" for name in ("localhost", "$(hostname)", "site"))
+        + " && ! ip route | grep .",
+        solve="httpd",
+        files={"environment/docker-compose.yaml": names},
     )
     make_task(
         tasks / "nothing-of-ours", "[ ! -e /workspace ] && ! which git && [ ! -e ~/.gitconfig ]"
@@ -89,7 +107,7 @@ async def test_an_image_runs_as_its_author_meant(home, tmp_path):
         "entrypoint-exits": ("sandbox", "RuntimeRequestError"),
         "unhealthy": ("sandbox", "HealthcheckError"),
     }
-    assert len(trials) == 13
+    assert len(trials) == 15
     assert "code 3. Its log:\nno licence" in trials["entrypoint-exits"].detail
     assert "container.cpus" in trials["limits"].notes[0]
     assert [name for name, trial in trials.items() if trial.flags] == []
@@ -143,18 +161,23 @@ async def test_builds_fail_by_name_and_are_cached_by_content(home, tmp_path):
     mapped = {"environment/Dockerfile": f"ARG V={pinned}\nFROM $V AS one\nFROM one\nCOPY data /"}
     for name, data in {"mapped": "1", "same": "1", "edited": "2"}.items():
         make_task(tasks / name, f"grep -q {data} /data", files=mapped | {"environment/data": data})
+    make_task(tasks / "adds", files=dockerfile("ADD $SOURCE /a"))
     make_task(tasks / "peeks", files=dockerfile("COPY tests /tests"))
     make_task(
         tasks / "slow", environment="build_timeout_sec = 0.5", files=dockerfile("RUN sleep 20")
     )
 
-    trials = await run(tmp_path, image_map={"python:3.11-slim": images.busybox()})
+    trials = await run(
+        tmp_path, image_map={"python:3.11-slim": images.busybox()}, build_network="none"
+    )
 
     assert outcomes(trials) == dict.fromkeys(["mapped", "same", "edited"], 1) | {
+        "adds": ("build", "SandboxBuildFailedError"),
         "peeks": ("build", "SandboxBuildFailedError"),
         "slow": ("build", "EnvironmentStartTimeoutError"),
     }
     assert trials["mapped"].image == trials["same"].image != trials["edited"].image
+    assert "an ADD with a URL" in trials["adds"].detail
     assert trials["mapped"].image_map == {pinned: images.busybox()}
 
 
@@ -178,7 +201,8 @@ async def test_steps_share_a_container_and_a_separate_verifier_gets_only_artifac
         "ls /out/a /logs/artifacts/c /hooked /own && [ ! -e /out/b.tmp -a ! -e /d ]",
         toml='artifacts = [{source = "/out", exclude = ["*.tmp"]}, "/hooked", "/absent"]\n'
         '[verifier]\nenvironment_mode = "separate"\ncollect = [{command = "touch /hooked"}]',
-        solve="mkdir /out; touch /out/a /out/b.tmp /logs/artifacts/c /d",
+        solve="mkdir /out; touch /out/a /out/b.tmp /logs/artifacts/c /d; chmod 0 /out/a; "
+        "ln -s /tests/test.sh /out/link",
         files={
             "tests/Dockerfile": f"FROM {images.busybox()}\nCOPY test.sh /tests/\nRUN touch /own"
         },
@@ -192,6 +216,8 @@ async def test_steps_share_a_container_and_a_separate_verifier_gets_only_artifac
     assert trials["mean"].flags == []
     manifest = tmp_path / "job" / trials["separate"].name / "artifacts/manifest.json"
     assert [each["status"] for each in json.loads(manifest.read_text())] == ["ok"] * 3 + ["failed"]
+    assert stat.S_IMODE((manifest.parent / "out/a").stat().st_mode) == 0o400
+    assert trials["separate"].notes == ["Links that lead out of /out are left out: link"]
     assert leftovers() == []
 
 
@@ -247,6 +273,16 @@ networks: {{front: , back: }}
         environment='network_mode = "no-network"',
         files={"environment/docker-compose.yaml": near},
     )
+    make_task(
+        tmp_path / "tasks/agent-ends-first",
+        "[ -f /quiet ]",
+        toml='artifacts = [{source = "/quiet", service = "db"}]\n[verifier]\n'
+        'environment_mode = "separate"\n'
+        'collect = [{command = "nc 127.0.0.1 82 -e true || touch /quiet", service = "db"}]',
+        environment='network_mode = "no-network"',
+        solve="httpd -p 127.0.0.1:82",
+        files={"environment/docker-compose.yaml": near},
+    )
     wide = "services:\n  main:\n    network_mode: none\n"
     wide += "    build: {context: .., dockerfile: environment/Dockerfile}"
     files = dockerfile("COPY instruction.md /") | {"environment/docker-compose.yaml": wide}
@@ -254,9 +290,9 @@ networks: {{front: , back: }}
 
     trials = await run(tmp_path)
 
-    assert outcomes(trials) == dict.fromkeys(["stack", "one-loopback", "wide"], 1) | {
-        "crash": ("sandbox", "RuntimeRequestError")
-    }
+    assert outcomes(trials) == dict.fromkeys(
+        ["stack", "one-loopback", "agent-ends-first", "wide"], 1
+    ) | {"crash": ("sandbox", "RuntimeRequestError")}
     assert "db exited with code 2. Its log:\nno disk" in trials["crash"].detail
     assert trials["wide"].network == {"agent": "none", "verifier": "none"}
     assert (
@@ -281,12 +317,30 @@ async def test_an_allowed_mount_is_the_hosts_folder_and_its_changes_are_recorded
 async def test_a_passed_variable_reaches_only_its_phase_and_no_file(home, tmp_path):
     key = "sk-0123456789abcdef"
     make_task(
-        tmp_path / "tasks/judged",
+        tmp_path / "tasks/judged-by-key",
         'echo "$KEY" >&2; [ ${#KEY} = 19 -a ! -s /saw ]',
         toml='[verifier.env]\nKEY = "${JUDGE_KEY}"',
         solve='printf "$KEY$JUDGE_KEY" >/saw',
     )
 
-    assert outcomes(await run(tmp_path, variables={"JUDGE_KEY": key})) == {"judged": 1}
+    variables = {"JUDGE_KEY": key, "SUITE": "judged-by-key", "ROLE": "verifier"}
+    assert outcomes(await run(tmp_path, variables=variables)) == {"judged-by-key": 1}
+    assert [trial.task for _, trial in read_tries(tmp_path / "job")] == ["judged-by-key"]
     files = [path for top in (tmp_path / "job", home) for path in top.rglob("*") if path.is_file()]
     assert [path for path in files if key.encode() in path.read_bytes()] == []
+
+
+async def test_a_job_stops_when_the_engine_goes_and_uses_up_no_try(home, tmp_path, monkeypatch):
+    for name in "ab":
+        make_task(tmp_path / "tasks" / name)
+    engine, way = find_socket(), tmp_path / "way"
+    way.symlink_to(engine)
+    settings = Settings(agent="nop", parallel=1, retries=0)
+    with monkeypatch.context() as patch:
+        patch.setenv("DOCKER_HOST", f"unix://{way}")
+        result = await run_job(
+            [tmp_path / "tasks"], tmp_path / "job", settings, lambda *_: way.unlink(True)
+        )
+    assert (result.halted, len(read_tries(tmp_path / "job"))) == ("EngineUnreachableError", 1)
+
+    assert [each.reward for each in (await resume_job(tmp_path / "job")).trials] == [1, 1]

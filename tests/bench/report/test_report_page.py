@@ -5,6 +5,7 @@ from playwright.sync_api import expect
 
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
+from tests.bench.making import dockerfile, make_task
 from tests.bench.report.folders import write_earlier_try, write_job
 from tests.browser import MARKUP
 from tests.cli.commands import succeeds
@@ -82,24 +83,12 @@ def test_wrong_paths_are_named(home, tmp_path):
 
 
 def test_real_jobs_show_both_means_and_set_a_broken_task_apart(home, page, tmp_path):
-    def task(name, test, dockerfile="FROM geode-sandbox/base"):
-        files = {
-            "instruction.md": "Make /tmp/done.",
-            "task.toml": '[environment]\nnetwork_mode = "no-network"',
-            "environment/Dockerfile": dockerfile,
-            "solution/solve.sh": "#!/bin/bash\ntouch /tmp/done",
-            "tests/test.sh": f"#!/bin/bash\n! {test}; echo $? >/logs/verifier/reward.txt",
-        }
-        for path, text in files.items():
-            (file := tmp_path / "tasks" / name / path).parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(text + "\n")
-
-    task("one", "test -e /tmp/done")
-    task("two", "test -e /tmp/done")
-    task("broken", "absent-runner")
-    task("unbuilt", "true", "FROM geode-sandbox/base\nCOPY absent /")
+    tasks, done = tmp_path / "tasks", "test -e /tmp/done"
+    for name, check in {"one": done, "two": done, "broken": "absent-runner"}.items():
+        make_task(tasks / name, check, solve="touch /tmp/done")
+    make_task(tasks / "unbuilt", files=dockerfile("COPY absent /"))
     oracle = tmp_path / "oracle"
-    gsb("bench", "run", tmp_path / "tasks", "--agent", "oracle", "--out", oracle)
+    gsb("bench", "run", tasks, "--agent", "oracle", "--out", oracle)
     nop = write_job(tmp_path / "nop", {name: [0] for name in ("one", "two", "broken", "unbuilt")})
 
     summary = succeeds("bench", "report", oracle)
@@ -111,7 +100,7 @@ def test_real_jobs_show_both_means_and_set_a_broken_task_apart(home, page, tmp_p
 
     page.goto((oracle / "report.html").as_uri())
     page.get_by_label("broken, attempt 1: failed").click()
-    expect(page.locator("dialog > div > pre")).to_contain_text("absent-runner: command not found")
+    expect(page.locator("dialog > div > pre")).to_contain_text("absent-runner: not found")
     expect(page.locator("dialog > div > .paths")).to_contain_text("+/tmp/done")
     expect(page.locator("dialog > div > .paths")).not_to_contain_text("reward.txt")
     page.keyboard.press("Escape")
