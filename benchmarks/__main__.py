@@ -25,6 +25,8 @@ GROUPS = (
     "egress",
     "mcp",
     "commands",
+    "trials",
+    "long_job",
     "crucible",
     "pages",
 )

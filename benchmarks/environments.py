@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 
-def peer_python(requirement: str, python: str = sys.executable) -> Path:
+def peer_python(requirement: str, python: str = sys.executable, beside: Sequence[str] = ()) -> Path:
+    """`beside` are more arguments for `pip install`."""
     folder = Path(sys.prefix, "peers", requirement)
     if not (folder / "installed").exists():
         subprocess.run([python, "-m", "venv", "--clear", folder], check=True)
         pip = [f"{folder}/bin/python", "-m", "pip", "--disable-pip-version-check"]
-        subprocess.run([*pip, "install", "--quiet", requirement], check=True)
+        subprocess.run([*pip, "install", "--quiet", requirement, *beside], check=True)
         (folder / "installed").touch()
     return folder / "bin/python"

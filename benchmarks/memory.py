@@ -8,14 +8,14 @@ from pathlib import Path
 
 async def growth_during(work: Awaitable[object]) -> int:
     """The peak, in bytes, above what it was at the start."""
-    start = peak = _resident()
+    start = peak = resident()
     task = asyncio.ensure_future(work)
     while not task.done():
         await asyncio.wait([task], timeout=0.02)
-        peak = max(peak, _resident())
+        peak = max(peak, resident())
     task.result()
     return peak - start
 
 
-def _resident() -> int:
+def resident() -> int:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
