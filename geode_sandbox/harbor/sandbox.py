@@ -1,0 +1,213 @@
+"""Our sandbox as a Harbor environment, for any agent. Each act of Harbor's gets a receipt."""
+
+import asyncio
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from harbor.environments.base import BaseEnvironment, ExecResult
+from harbor.environments.capabilities import (
+    EnvironmentCapabilities,
+    EnvironmentResourceCapabilities,
+)
+from harbor.models.task.config import NetworkPolicy
+
+from geode_sandbox.bench.artifacts import leave_out
+from geode_sandbox.bench.environment import Environment, sound
+from geode_sandbox.bench.failures import Unsupported
+from geode_sandbox.bench.images import Images
+from geode_sandbox.bench.layout import lay_out
+from geode_sandbox.bench.tasks import agent_user, checked_hosts, read_task_file
+from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.harbor.errors import in_harbors_names
+from geode_sandbox.harbor.placing import SandboxOptions, config_of, hosts_of, task_around
+from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.packing import list_tree
+
+_MAX_OUTPUT = 64 * 2**20
+_SIDECAR_SECONDS = 3600
+
+
+class Sandbox(BaseEnvironment):
+    options_model = SandboxOptions
+    place: Environment
+    """Once it has started."""
+    _holder: "asyncio.Task[None] | None" = None
+
+    @staticmethod
+    def type() -> str:
+        return "geode-sandbox"
+
+    @property
+    def capabilities(self) -> EnvironmentCapabilities:
+        kinds = ("hostnames", "wildcard_hostnames", "ipv4_addresses", "ipv6_addresses")
+        return EnvironmentCapabilities(
+            disable_internet=True,
+            network_allowlist=True,
+            dynamic_network_policy=True,
+            docker_compose=True,
+            **{f"network_allowlist_{kind}": True for kind in kinds},
+        )
+
+    @classmethod
+    def resource_capabilities(cls) -> EnvironmentResourceCapabilities:
+        return EnvironmentResourceCapabilities(
+            cpu_limit=True, memory_limit=True, fractional_cpus=True
+        )
+
+    def _validate_definition(self) -> None:
+        """`start` does it, where a refusal costs one trial and not the job."""
+
+    async def start(self, force_build: bool) -> None:
+        with in_harbors_names():
+            self.place = await self._plan(force_build)
+            # Harbor starts and stops us from different tasks, and a session belongs to one.
+            ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            self._holder = holder = asyncio.create_task(self._hold(ready))
+            await asyncio.wait([ready, holder], return_when=asyncio.FIRST_COMPLETED)
+            if holder.done():
+                holder.result()
+
+    async def stop(self, delete: bool) -> None:
+        """The containers always go. Built images stay cached, until `gc`."""
+        holder, self._holder = self._holder, None
+        if holder and holder.cancel():
+            await to_the_end(asyncio.wait([holder]))
+            if not holder.cancelled():
+                holder.result()
+
+    async def exec(
+        self,
+        command: str,
+        cwd: str | None = None,
+        env: dict[str, str] | None = None,
+        timeout_sec: int | None = None,
+        user: str | int | None = None,
+    ) -> ExecResult:
+        who, stdout, stderr = self._resolve_user(user), _Output(), _Output()
+        with in_harbors_names():
+            result = await self.place.session.script(
+                command,
+                user=self.place.own_user if who is None else str(who),
+                cwd=cwd or None,
+                env=self._merge_env(env),
+                timeout=timeout_sec or None,
+                stdout=stdout.add,
+                stderr=stderr.add,
+            )
+            code = sound(result).exit_code
+        if result.status == "timeout" or code is None:
+            raise _timed_out(timeout_sec)
+        return ExecResult(stdout=stdout.text(), stderr=stderr.text(), return_code=code)
+
+    async def upload_file(self, source_path: Path | str, target_path: str) -> None:
+        with in_harbors_names():
+            await self.place.session.place(list_tree(Path(source_path)), str(target_path))
+
+    async def upload_dir(self, source_dir: Path | str, target_dir: str) -> None:
+        await self.upload_file(source_dir, target_dir)
+
+    async def download_file(self, source_path: str, target_path: Path | str) -> None:
+        await self.service_download_file(source_path, target_path)
+
+    async def download_dir(self, source_dir: str, target_dir: Path | str) -> None:
+        await self.service_download_file(source_dir, target_dir)
+
+    async def service_download_dir(
+        self, source_dir: str, target_dir: Path | str, *, service: str | None = None
+    ) -> None:
+        await self.service_download_file(source_dir, target_dir, service=service)
+
+    async def service_download_file(
+        self, source_path: str, target_path: Path | str, *, service: str | None = None
+    ) -> None:
+        """A missing file may be the agent's doing, so it raises no name that voids the trial."""
+        await self.place.fetch(str(source_path), Path(target_path), service)
+
+    async def _download_dir_with_exclusions_impl(
+        self, *, source_dir: str, target_dir: Path | str, exclude: list[str], service: str | None
+    ) -> None:
+        """Harbor's own needs GNU tar in the image."""
+        await self.service_download_file(source_dir, target_dir, service=service)
+        await in_thread(lambda: leave_out(Path(target_dir), exclude))
+
+    async def service_exec(
+        self, command: str, *, service: str | None = None, **how: Any
+    ) -> ExecResult:
+        """A sidecar's command gives only its exit code."""
+        if service is None or self.is_main_service(service):
+            return await self.exec(command, **how)
+        if cwd := how.get("cwd"):
+            command = f"cd {shlex.quote(cwd)} || exit\n{command}"
+        pairs = [f"{name}={value}" for name, value in (how.get("env") or {}).items()]
+        argv = [*(["env", *pairs] if pairs else []), "sh", "-c", command]
+        user = None if how.get("user") is None else str(how["user"])
+        seconds, place = how.get("timeout_sec") or _SIDECAR_SECONDS, self.place
+        with in_harbors_names():
+            code = await place.engine.run(place.sidecars.run, service, argv, user, seconds)
+        if code is None:
+            raise _timed_out(seconds)
+        return ExecResult(return_code=code)
+
+    async def stop_service(self, service: str) -> None:
+        """Sidecars may share the main container's network, so only its processes end."""
+        if not self.is_main_service(service):
+            await super().stop_service(service)
+        await self.place.end_processes()
+
+    async def _apply_network_policy(self, network_policy: NetworkPolicy) -> None:
+        with in_harbors_names():
+            self.place.session.allow_hosts(
+                checked_hosts(hosts_of(network_policy), self.place.layout)
+            )
+
+    async def _plan(self, force_build: bool) -> Environment:
+        if self._host_mounts or self.extra_docker_compose_paths:
+            raise Unsupported("Harbor's --mounts and --extra-docker-compose are not supported.")
+        settings = self.options.settings(force_build, self._persistent_env)
+        folder = task_around(self.environment_dir)
+        config = config_of(self.task_env_config, self.network_policy, self._startup_env())
+        phases = list(map(hosts_of, self._phase_network_policies))
+        is_limited = any(hosts != ["*"] for hosts in (config.baseline, *phases))
+        directory = folder.path(self.environment_dir.absolute())
+        layout = lay_out(folder, directory, config, settings, is_limited)
+        if not self._enable_environment_dir_upload:
+            layout.uploads = None
+        for note in layout.notes:
+            self.logger.warning(note)
+        # Our agent's tools keep the user that the session starts with.
+        user = agent_user(read_task_file(folder)) if self.session_id.endswith("__env") else None
+        engine = await in_thread(connect)
+        images = await Images(engine, settings).of(layout, self.logger.debug)
+        phases = [checked_hosts(hosts, layout) for hosts in phases]
+        name = f"harbor-{os.urandom(6).hex()}"
+        return Environment(engine, layout, images, settings, name, user, phases)
+
+    async def _hold(self, ready: "asyncio.Future[None]") -> None:
+        place = self.place
+        try:
+            async with place.running(title=self.session_id, mcp_servers=place.layout.mcp_servers):
+                ready.set_result(None)
+                await asyncio.Future()
+        finally:
+            place.write_receipts(self.trial_paths.trial_dir)
+
+
+class _Output:
+    """The end of what a command printed, since a container can print without end."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+
+    async def add(self, data: bytes) -> None:
+        self._data += data
+        del self._data[:-_MAX_OUTPUT]
+
+    def text(self) -> str | None:
+        return self._data.decode(errors="replace") or None
+
+
+def _timed_out(seconds: float | None) -> RuntimeError:
+    """Harbor's agents look for these words."""
+    return RuntimeError(f"Command timed out after {seconds} seconds")
