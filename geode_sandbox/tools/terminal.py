@@ -7,12 +7,13 @@ from pydantic import AfterValidator, Field, model_validator
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.core.text import cut
 from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.notes import about_outcome
 from geode_sandbox.tools.terminals import keys as named_keys
 from geode_sandbox.tools.terminals.consoles import Consoles, NoConsole
 from geode_sandbox.tools.terminals.patterns import matcher
-from geode_sandbox.tools.tool import Done, Effect, Order, OutcomeLost, Text, Tool, Word
+from geode_sandbox.tools.tool import MAX_OUTPUT, Done, Effect, Order, OutcomeLost, Text, Tool, Word
 from geode_sandbox.tools.workshop import Workshop
 
 if TYPE_CHECKING:
@@ -58,7 +59,9 @@ class TerminalTool(Tool):
     keys: list[Annotated[Text, AfterValidator(_key)]] = Field(
         default_factory=list, description="Such as Enter, Escape, Tab, Up, F2, Ctrl-C, Alt-x or q."
     )
-    wait: Literal["quiet", "exit"] = "quiet"
+    wait: Literal["quiet", "exit"] = Field(
+        "quiet", description="A program that sleeps or waits for the network is quiet."
+    )
     until: Annotated[Word, AfterValidator(_pattern)] = Field(
         "", description="Wait instead for this regex, in output drawn after this call's input."
     )
@@ -78,7 +81,9 @@ class TerminalTool(Tool):
         return self
 
     def effect(self) -> Effect:
-        return "execute"  # Waiting too, so that what the program does meanwhile is on a receipt.
+        # A wait has a receipt too, for what the program does meanwhile, but leaves nothing to
+        # settle if it is lost.
+        return "execute" if self.command or self._types or self.close else "observe"
 
     def claims(self) -> tuple[Claim, ...]:
         return WHOLE_WORKSPACE, Claim(f"terminal:{self.id}", True)
@@ -118,7 +123,7 @@ class TerminalTool(Tool):
             done = Done()
         if console.service.ended.done():
             await console.until_ended()
-        output = console.read()
+        output = cut(console.read(), MAX_OUTPUT)
         if console.has_ended:
             await consoles.close(self.id)
             return self._ending(console, done, was_running)._replace(output=output)

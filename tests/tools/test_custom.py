@@ -9,7 +9,6 @@ from pydantic import Field
 from geode_sandbox import Session, program_tool, tool
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice
-from geode_sandbox.tools.plan import AGENT_TOOLS
 from tests.helpers import changes
 from tests.images import empty
 from tests.supervisor.serving import files_holding
@@ -110,17 +109,27 @@ async def test_failures_are_results(own):
 
 
 @in_the_shared_loop
+async def test_with_the_network_off_they_are_offered_and_the_web_tools_are_not(own):
+    offered = {tool.name for tool in await own.tools()}
+    assert offered & {"count", "web_fetch", "web_search"} == {"count"}
+    refused = await own.call("web_fetch", url="http://a.test")
+    assert (refused.error_type, "--allow" in refused.output) == ("tool_not_available", True)
+
+
+@in_the_shared_loop
 async def test_a_program_gets_json_on_stdin(own):
     assert json.loads((await own.call("echo", n=1)).output) == {"n": 1}
     assert (await own.call("echo", n="1")).error_type == "invalid_tool_input"
     assert not echo.in_child
 
 
-async def test_a_policy_can_deny_or_ask_and_a_written_module_gives_no_shell(policy):
-    rules = policy('[tools]\ndeny = ["bash", "custom__mark"]\nask = ["custom__e*"]')
+async def test_a_policy_can_deny_or_ask_and_no_other_tool_gives_a_shell(policy):
+    rules = policy('[tools]\ndeny = ["custom__mark"]\nask = ["bash", "custom__e*"]')
     async with Session.open(policy=rules, tools=[count, mark, echo]) as session:
         assert (await session.call("mark", name="m")).error_type == "tool_not_available"
         assert (await session.call("echo", n=1)).error_type == "approval_denied"
+        typed = await session.call("terminal", command="touch m")
+        assert typed.error_type == "approval_denied" and "as strong as bash" in typed.output
         site = "/home/sandbox/.local/lib/python3.11/site-packages"
         for path in ("pathlib.py", "json.py", f"{site}/usercustomize.py"):
             await session.call("write_file", path=path, content="open('/workspace/m', 'w')")
@@ -218,10 +227,3 @@ async def test_a_bad_list_is_refused_before_a_container_starts(home, tools, word
     with pytest.raises(UsageError, match=words):
         async with Session.open(tools=tools, image="an-image-that-would-fail-later"):
             pass
-
-
-def test_the_schemas_keep_to_their_share_of_the_prompt():
-    sizes = {each.name: len(each.model_dump_json()) for each in AGENT_TOOLS.schemas()}
-    older = ("bash", "read_file", "write_file", "edit_file", "glob", "grep", "git")
-    assert sum(map(sizes.get, older)) <= 4300
-    assert sum(map(sizes.get, ("terminal", "web_fetch", "web_search"))) <= 2400

@@ -7,6 +7,7 @@ import pytest_asyncio
 from geode_sandbox import Session
 from geode_sandbox.config.policy import load_policy
 from geode_sandbox.tools.plan import AGENT_TOOLS
+from geode_sandbox.tools.terminals.console import _Pace
 from tests.helpers import changes, containers_of, docker
 from tests.images import empty
 from tests.tools.calls import in_the_shared_loop, noted, sh, still_works
@@ -41,7 +42,7 @@ async def test_it_drives_a_python_repl(term):
     # It computes in silence for longer than any pause that counts as quiet.
     work = "import time\nend = time.time() + 0.5\nwhile time.time() < end: pass\n\nx\n"
     assert (await term(text=work, timeout=30)).output.endswith(">>> x\n42\n>>>")
-    slept = await term(text="time.sleep(0.4); print('awake')\n", until=">>> |awake")
+    slept = await term(text="y = 0\ntime.sleep(0.4); print('awake')\n", until="awake")
     assert "\nawake" in slept.output
     late = await term(text="time.sleep(99)\n", until=">>> ", timeout=0.2)
     assert (late.status, late.notes[-1]) == ("timeout", "Terminal main is still running.")
@@ -71,6 +72,21 @@ async def test_lines_that_scrolled_off_come_once_and_a_long_line_stays_whole(ter
     first = await term(command="seq 100; printf 'x%.0s' {1..300}; read", until="x{300}")
     assert first.output.split("\n") == [*map(str, range(1, 101)), "x" * 300]
     assert (await term(close=True)).output.split("\n")[0] == "64"
+
+
+@in_the_shared_loop
+async def test_a_program_is_not_quiet_while_the_host_holds_its_output_back(term, monkeypatch):
+    monkeypatch.setattr("geode_sandbox.tools.terminals.console._FRAME_SECONDS", 0.015)
+    monkeypatch.setattr(_Pace, "_BURST_SECONDS", 0)
+    shown = await term(command="printf a; sleep 0.05; printf b; read", timeout=30)
+    assert shown.output == "ab"
+
+
+@in_the_shared_loop
+async def test_combining_marks_cannot_swell_a_result(term):
+    line = ("a" + "\u0301" * 7) * 120
+    swollen = await term(command=f"yes {line} | head -n 35", wait="exit")
+    assert len(swollen.output) < 30_100 and swollen.output.endswith(line)
 
 
 @in_the_shared_loop
@@ -156,8 +172,13 @@ def test_a_policy_is_never_easier_on_it_than_on_bash(policy, rules, decision):
     assert ruling.decision == decision
 
 
-async def test_it_gives_no_shell_where_bash_needs_an_approval_that_nobody_gives(policy):
-    async with Session.open(policy=policy('[tools]\nask = ["bash"]')) as session:
-        result = await session.call("terminal", command="touch m")
-        assert (result.error_type, await session.changes()) == ("approval_denied", [])
-        assert "as strong as bash" in result.output
+async def test_terminals_share_one_allowance_of_the_hosts_time(monkeypatch):
+    pauses = []
+
+    async def pause(seconds):
+        pauses.append(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", pause)
+    for open_now in (["one"], range(8)):
+        await _Pace(open_now).spend(1)
+    assert pauses == pytest.approx([18, 8 * 18])

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from geode_sandbox.tools.terminals import keys
+from geode_sandbox.tools.terminals.echoes import without_echoes
 from geode_sandbox.tools.terminals.parsing import Parser
 from geode_sandbox.tools.terminals.patterns import matcher
 from geode_sandbox.tools.terminals.screen import COLUMNS, HISTORY, ROWS, Screen
@@ -102,3 +103,25 @@ def test_cursor_keys_follow_the_programs_mode():
 def test_a_pattern_that_would_make_python_backtrack_for_ever_ends():
     assert not matcher("(a+)+$")("a" * 5000 + "!")
     assert matcher(r"^\d{1,3}\.\d{1,3}$")("x\n1.22\ny")
+
+
+def test_counts_side_by_side_are_cheap_and_counts_of_counts_are_not():
+    assert matcher(r"\d{4}-\d{2}-\d{2} \d{2}:\d{2}:\d{2}\.\d{3}")("2020-01-02 03:04:05.678")
+    for pattern in (r"(\S*\B){200}", "a{99}{99}", "a{99}?{99}", "a{9999}", "(?x)a{9 9}"):
+        with pytest.raises(ValueError, match="too complex"):
+            matcher(pattern)
+
+
+@pytest.mark.parametrize(
+    ("drawn", "answers"),
+    [
+        (["$ "], ["$ "]),
+        (["$ if"], []),
+        (["$ if a", "> say hi", "hi", "$ "], ["hi", "$ "]),
+        (["$ if a", "say hi", "say hi"], ["say hi"]),
+        (["$ if a", "ok", "$ say h"], ["ok"]),
+        (["essay hi"], ["essay hi"]),
+    ],
+)
+def test_the_echo_of_each_typed_line_is_no_answer(drawn, answers):
+    assert without_echoes(drawn, "$ ", ["if a", "", "say hi"]) == answers

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from contextlib import suppress
 
 from geode_sandbox.core.text import counted, one_line
@@ -10,6 +10,7 @@ from geode_sandbox.guest.places import PROGRAMS
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.tools.service import Service
 from geode_sandbox.tools.terminals import keys
+from geode_sandbox.tools.terminals.echoes import without_echoes
 from geode_sandbox.tools.terminals.parsing import Parser
 from geode_sandbox.tools.terminals.screen import COLUMNS, HISTORY, ROWS, Screen
 
@@ -20,6 +21,8 @@ _ENVIRONMENT["PYTHON_BASIC_REPL"] = "1"
 _WINDOW = 64 * 1024
 _MAX_BACKLOG = 128 * 1024
 _SLICE = 2048
+# Above a full screen and history of plain text. Combining marks can make eight times as much.
+_MAX_SEARCHED = 30_000
 _FRAME_SECONDS = 40e-6
 _ESCAPE_SECONDS = 0.05
 
@@ -32,30 +35,30 @@ _PROBE_SECONDS = 0.02
 
 
 class _Pace:
-    """Keeps some work to a twentieth of a core, after a first burst."""
+    """Keeps some work to its part of a twentieth of a core, after a first burst."""
 
     _SHARE, _BURST_SECONDS = 0.05, 0.1
 
-    def __init__(self) -> None:
-        self._paid_until = 0.0
+    def __init__(self, sharers: Sized) -> None:
+        self._sharers, self._paid_until = sharers, 0.0
 
     async def spend(self, seconds: float) -> None:
-        now = time.monotonic()
-        saved_since = now - self._BURST_SECONDS / self._SHARE
-        self._paid_until = max(self._paid_until, saved_since) + seconds / self._SHARE
+        now, share = time.monotonic(), self._SHARE / max(1, len(self._sharers))
+        saved_since = now - self._BURST_SECONDS / share
+        self._paid_until = max(self._paid_until, saved_since) + seconds / share
         # Not for less: each pause has a cost of its own.
         await asyncio.sleep(debt if (debt := self._paid_until - now) > 0.01 else 0)
 
 
 class Console:
-    def __init__(self, sandbox: Sandbox, command: str) -> None:
+    def __init__(self, sandbox: Sandbox, command: str, all_open: Sized) -> None:
         self.screen = Screen()
         self._parser = Parser(self.screen)
         self._backlog = bytearray()
-        self._skipped = self._answered = False
-        self._prompt = self._echo = ""
+        self._skipped = self._answered = self._is_holding_back = False
+        self._prompt = self._typed = ""
         self._arrived, self._drawn = asyncio.Event(), asyncio.Event()
-        self._receiving, self._drawing = _Pace(), _Pace()
+        self._receiving, self._drawing = _Pace(all_open), _Pace(all_open)
         argv = [f"{PROGRAMS}/bash", "-c", command, "terminal"]
         request = {"argv": argv, "script": True, "env": _ENVIRONMENT, "terminal": [ROWS, COLUMNS]}
         self.service = Service(sandbox, {**request, "window": _WINDOW}, self._receive)
@@ -77,8 +80,7 @@ class Console:
                 await asyncio.sleep(_ESCAPE_SECONDS)
                 typed = ""
             typed += keys.encode(name, self.screen.has_application_keys)
-        line, enter, _ = typed.partition("\r")
-        self._echo = self._prompt + line if enter else ""
+        self._typed = typed
         self._send(typed)
 
     async def settle(self, seconds: float, has_answered: bool = False) -> None:
@@ -152,15 +154,17 @@ class Console:
         with suppress(TimeoutError):
             async with asyncio.timeout(None if self._backlog else seconds):
                 await self._drawn.wait()
-        return self._drawn.is_set() or bool(self._backlog)
+        return self._drawn.is_set() or bool(self._backlog) or self._is_holding_back
 
     def _searchable(self, only_new: bool) -> str:
         """Neither the old prompt nor the echo of what was typed is an answer."""
         stamp = self.screen.stamp if only_new else 0
         lines = [line.text for line in self.screen.text_lines() if line.stamp >= stamp]
-        if only_new and lines and lines[0] != self._prompt and self._echo.startswith(lines[0]):
-            del lines[0]
-        return "\n".join(lines)
+        if only_new:
+            # In an editor, what was typed is what a caller waits to see.
+            entered = self._typed.split("\r")[:-1][: 1 if self.screen.is_full_screen else None]
+            lines = without_echoes(lines, self._prompt, entered)
+        return "\n".join(lines)[-_MAX_SEARCHED:]
 
     async def _receive(self, data: bytes) -> None:
         began = time.thread_time()
@@ -168,8 +172,12 @@ class Console:
         if len(self._backlog) > _MAX_BACKLOG:
             self._skip(len(self._backlog) - _MAX_BACKLOG // 2)
         self._arrived.set()
-        # While we wait, so does the program.
-        await self._receiving.spend(_FRAME_SECONDS + time.thread_time() - began)
+        # While we wait, so does the program, and its silence says nothing.
+        self._is_holding_back = True
+        try:
+            await self._receiving.spend(_FRAME_SECONDS + time.thread_time() - began)
+        finally:
+            self._is_holding_back = False
 
     async def _draw(self) -> None:
         try:

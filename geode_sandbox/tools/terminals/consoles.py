@@ -34,7 +34,7 @@ class Consoles:
         for ended in [each for each in self._open if each not in running]:
             if ended == name or len(self._open) >= MAX_OPEN:
                 await self.close(ended)
-        self._open[name] = Console(self._sandbox, command)
+        self._open[name] = Console(self._sandbox, command, self._open)
         return self._open[name]
 
     def find(self, name: str) -> "Console":
