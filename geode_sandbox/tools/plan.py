@@ -61,8 +61,8 @@ class Plan:
 
     def usable_in(self, workshop: Workshop) -> "Plan":
         lacking = {name: why for name, tool in self.tools.items() if (why := tool.lack(workshop))}
-        usable = self.only(lambda tool: tool.name not in lacking)
-        return Plan(usable.tools.values(), lacking, self.personal)
+        usable = self.only(lambda tool: tool.name not in lacking).tools.values()
+        return Plan((tool.fitted_to(workshop) for tool in usable), lacking, self.personal)
 
     def lack_of(self, name: str) -> str | None:
         """A key of `lacking` may end in `*`."""

@@ -169,6 +169,11 @@ class Tool(BaseModel):
         return None
 
     @classmethod
+    def fitted_to(cls, workshop: Workshop) -> type["Tool"]:
+        """The tool as this session has it, for one whose request depends on the settings."""
+        return cls
+
+    @classmethod
     def governed_by(cls) -> str | None:
         """The name that a policy lists it under. None for an act of the operator's own."""
         return cls.name

@@ -5,9 +5,8 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.tool import Order, Word
-from geode_sandbox.tools.web import WebTool, as_data, request_for, time_to_ask
+from geode_sandbox.tools.web import WebTool, request_for, time_to_ask
 from geode_sandbox.tools.workshop import Workshop
 
 _PART = 8000
@@ -45,10 +44,3 @@ class WebFetch(WebTool):
         asking = time_to_ask(policy)
         part = {"url": self.url, "offset": self.offset, "size": _PART}
         return Order(request_for(**part, patience=_SILENT_SECONDS + asking), _SECONDS + asking)
-
-    @classmethod
-    def show(cls, outcome: Outcome) -> Outcome:
-        shown = {"output": as_data(outcome.output), "exit_code": None}
-        return outcome.model_copy(
-            update=shown | {"status": "failed" if outcome.exit_code else "ok"}
-        )

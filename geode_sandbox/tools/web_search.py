@@ -1,14 +1,14 @@
 """web_search: one query to the operator's search service."""
 
-from functools import partial
-from typing import Annotated
+from functools import cache
+from typing import Annotated, ClassVar
 
 from pydantic import AfterValidator
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.tools.notes import about_outcome
-from geode_sandbox.tools.tool import Done, Order, Word
-from geode_sandbox.tools.web import WebTool, as_data, request_for, time_to_ask
+from geode_sandbox.config.search_settings import SearchSettings
+from geode_sandbox.tools.tool import Order, Tool, Word
+from geode_sandbox.tools.web import WebTool, request_for, time_to_ask
 from geode_sandbox.tools.workshop import Workshop
 
 _SILENT_SECONDS = 60
@@ -26,6 +26,7 @@ def _query(query: str) -> str:
 class WebSearch(WebTool):
     name = "web_search"
     description = "Search the web. Gives 5 results, each with a title, a URL and a snippet."
+    service: ClassVar[SearchSettings]
 
     query: Annotated[Word, AfterValidator(_query)]
 
@@ -33,15 +34,19 @@ class WebSearch(WebTool):
     def lack(cls, workshop: Workshop) -> str | None:
         return workshop.settings.search.lack(workshop.policy)
 
+    @classmethod
+    def fitted_to(cls, workshop: Workshop) -> type[Tool]:
+        return _asking(workshop.settings.search)
+
     def order(self, policy: Policy) -> Order:
-        return Order(work=partial(_search, self.query.strip()), timeout=_SECONDS)
+        service, patience = self.service, _SILENT_SECONDS + time_to_ask(policy)
+        where = {"provider": service.provider, "url": service.endpoint, "secret": service.key}
+        return Order(request_for(**where, query=self.query.strip(), patience=patience), _SECONDS)
 
 
-async def _search(query: str, workshop: Workshop) -> Done:
-    service, patience = workshop.settings.search, _SILENT_SECONDS + time_to_ask(workshop.policy)
-    where = {"provider": service.provider, "url": service.endpoint, "secret": service.key}
-    outcome = await workshop.sandbox.ask(request_for(**where, query=query, patience=patience))
-    succeeded = outcome.status == "ok" and not outcome.exit_code
-    return Done(
-        as_data(outcome.output), "ok" if succeeded else "failed", (), about_outcome(outcome)
-    )
+@cache
+def _asking(chosen: SearchSettings) -> type[Tool]:
+    class Fitted(WebSearch):
+        service = chosen
+
+    return Fitted

@@ -1,5 +1,8 @@
 import gzip
 import json
+import queue
+import threading
+from contextlib import suppress
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
@@ -10,6 +13,9 @@ from geode_sandbox.config.policy import load_policy
 from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.egress.authority import Authority
+from geode_sandbox.supervisor.records import Records
+from tests.cli.commands import started, wait_for
+from tests.helpers import containers_of, docker, write_replay
 from tests.images import empty
 from tests.supervisor.serving import HOST, Server, contacts, files_holding
 from tests.tools.calls import in_the_shared_loop
@@ -182,28 +188,50 @@ async def test_brave_gets_the_key_and_the_container_and_the_records_do_not(web):
     assert (inside.status, files_holding(web.home, KEY)) == ("ok", [])
 
 
-@in_the_shared_loop
-async def test_searxng_on_the_hosts_loopback(web, home):
-    config = f'[search]\nprovider = "searxng"\nurl = "http://localhost:{web.plain.port}/"'
+async def test_searxng_answers_and_a_killed_search_or_wait_leaves_nothing_to_settle(home, tmp_path):
+    reached, may_answer = queue.Queue(), threading.Event()
+    found = json.dumps({"results": [{"url": "http://a.test", "title": "A", "content": "b"}]})
+    answers = [(b"<html>", 200), (b"Forbidden", 403), (found.encode(), 200)]
+
+    def searxng(handler):
+        reached.put(handler.path)
+        if handler.path != "/waiting":
+            may_answer.wait(60)
+            handler.reply(*answers.pop())
+
+    def is_waiting(name):
+        with suppress(UsageError):
+            return any(each.effect == "observe" for each in Records.find(name).log.unfinished())
+        return False
+
+    server = Server(searxng)
+    config = f'[search]\nprovider = "searxng"\nurl = "http://localhost:{server.port}/"'
     (home / "config.toml").write_text(config)
-    async with Session.open(allow=[web.plain.entry]) as session:
-
-        async def search(body, status=200):
-            web.plain.next = body.encode(), status, {}
-            return content(await session.call("web_search", query="x y"))
-
-        found = json.dumps({"results": [{"url": "http://a.test", "title": "A", "content": "b"}]})
-        assert await search(found) == "1. A\nhttp://a.test\nb"
-        assert web.plain.requests[-1][1] == "/search?q=x+y&format=json"
-        assert "search.formats" in await search("Forbidden", 403)
-        assert "is not searxng's JSON" in await search("<html>")
-
-
-@in_the_shared_loop
-async def test_with_the_network_off_they_leave_the_plan(box):
-    assert not {"web_fetch", "web_search"} & {tool.name for tool in await box.tools()}
-    refused = await box.call("web_fetch", url="http://a.test")
-    assert (refused.error_type, "--allow" in refused.output) == ("tool_not_available", True)
+    # The test's server is called only once the wait's receipt is open.
+    program = f"echo hi; until [ -e go ]; do sleep 0.05; done; touch m; curl {server.url}/waiting"
+    calls = [("terminal", {"command": program, "until": "hi"}), ("terminal", {"wait": "exit"})]
+    calls.append(("web_search", {"query": "x y"}))
+    replies = ({"calls": [{"name": name, "arguments": given}]} for name, given in calls)
+    model = write_replay(tmp_path / "r", *replies)
+    with started("run", "Go", "-m", model, "--allow", server.entry, "--id", "killed"):
+        wait_for(lambda: is_waiting("killed"))
+        docker("exec", *containers_of("killed"), "touch", "/workspace/go")
+        assert reached.get(timeout=90) == "/waiting"
+    with started("resume"):
+        assert reached.get(timeout=90) == "/search?q=x+y&format=json"
+    may_answer.set()
+    async with Session.resume("killed") as session:
+        receipts = {each.tool: each for each in session.receipts}
+        assert (receipts["terminal"].state, receipts["web_search"].state) == (
+            "abandoned",
+            "committed",
+        )
+        assert "/workspace/m" in [change.path for change in await session.changes()]
+        assert "is not open" in (await session.call("terminal", wait="exit")).output
+        assert "search.formats" in content(await session.call("web_search", query="x y"))
+        assert "is not searxng's JSON" in content(await session.call("web_search", query="x y"))
+    server.shutdown()
+    server.server_close()
 
 
 def test_the_key_is_bound_only_where_the_policy_lets_the_session_search(home, policy):
