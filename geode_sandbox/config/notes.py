@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 import stat
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.text import one_line, printable
 
 MAX_NOTE = 2**20
+
+# Tag characters spell out text that a model reads, and that a person checking the file cannot see.
+_INVISIBLE = re.compile("[\U000e0000-\U000e007f]")
 
 
 def read_note(path: Path) -> str:
@@ -36,7 +40,7 @@ def note_text(data: bytes, origin: object) -> str:
         raise UsageError(
             f"{one_line(str(origin))} is not UTF-8. Save it again as UTF-8."
         ) from error
-    return printable(text.replace("\r\n", "\n").replace("\r", "\n")).strip()
+    return printable(_INVISIBLE.sub("", text).replace("\r\n", "\n").replace("\r", "\n")).strip()
 
 
 def shortened(text: str, limit: int) -> str:

@@ -13,8 +13,11 @@ MAX_BODY = 100_000
 _MAX_FRONT_MATTER = 16_000
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 _CLOSING = re.compile(r"^(?:---|\.\.\.)[ \t]*$", re.MULTILINE)
-# People write `argument-hint: [a] [b]` and `description: Use when: …`, which YAML refuses.
-_PROSE = re.compile(r"^(description|argument[-_]hint): +([^\s\"'|>].*)$", re.MULTILINE | re.I)
+# People write `argument-hint: [a] [b]` and `description: Use when: …`, which YAML refuses, and
+# `description: Fix #12`, which it cuts short.
+_PROSE = re.compile(
+    r"^(description|argument[-_]hint): +([^\s\"'|>].*(?:\n+[ \t].*)*)", re.MULTILINE | re.I
+)
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -53,7 +56,6 @@ def parse_skill(
             raise ValueError(f"its instructions must be from 1 to {MAX_BODY:,} characters")
         if (context := _text(fields, "context").lower()) not in ("", "fork", "inline"):
             raise ValueError("`context` can only be fork")
-        hint = fields.get("argument-hint")
         return Skill(
             name=name,
             description=_text(fields, "description") or body.partition("\n")[0].strip("# "),
@@ -61,9 +63,7 @@ def parse_skill(
             origin=origin,
             triggers=_list(fields, "triggers"),
             tools=[tool for each in _list(fields, "tools") for tool in each.lower().split()],
-            hint=f"[{', '.join(_list(fields, 'argument-hint'))}]"
-            if isinstance(hint, list)
-            else _text(fields, "argument-hint"),
+            hint=_text(fields, "argument-hint"),
             for_user=_flag(fields, "user-invocable", True),
             for_model=not _flag(fields, "disable-model-invocation", False),
             forks=context == "fork",
@@ -79,16 +79,15 @@ def _split(text: str) -> tuple[dict[str, Any], str]:
         return {}, text
     if not (end := _CLOSING.search(rest, 0, _MAX_FRONT_MATTER)):
         raise ValueError(f"no --- closes its front matter within {_MAX_FRONT_MATTER:,} characters")
-    front = rest[: end.start()]
-    try:
-        fields = _yaml(front)
-    except ValueError:
-        fields = _yaml(
-            _PROSE.sub(lambda m: f"{m[1]}: {json.dumps(m[2], ensure_ascii=False)}", front)
-        )
+    fields = _yaml(_PROSE.sub(_quoted, rest[: end.start()].replace("\xa0", " ")))
     if not isinstance(fields, dict):
         raise ValueError("its front matter must be lines of `key: value`")
     return {k.lower().replace("_", "-"): v for k, v in fields.items()}, rest[end.end() :].strip()
+
+
+def _quoted(prose: re.Match[str]) -> str:
+    """With as many lines as it had, so that an error names the right one."""
+    return f"{prose[1]}: {json.dumps(prose[2], ensure_ascii=False)}" + "\n" * prose[2].count("\n")
 
 
 def _yaml(front: str) -> Any:
@@ -97,7 +96,7 @@ def _yaml(front: str) -> Any:
     try:
         # This loader makes only strings, lists and tables, so `name: no` stays a word.
         return yaml.load(front, yaml.BaseLoader) or {}
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "")
         where = f" at line {mark.line + 2} ({problem})" if mark else ""
         raise ValueError(f"its front matter is not valid YAML{where}") from error

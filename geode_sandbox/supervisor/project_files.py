@@ -59,14 +59,16 @@ def copied_in(records: Records) -> Iterable[Copied]:
 
 
 def guides_as_data(files: Iterable[Copied], warn: Warn, redact: Callable[[str], str]) -> list[str]:
-    """Each with its name on the first line."""
-    texts = []
+    """Each with its name on the first line. Of a name's hundreds of spellings, one counts."""
+    texts: dict[str, str] = {}
     for name, mode, read in sorted(files, key=lambda file: file[0]):
+        if name.lower() in texts:
+            continue
         try:
             if stat.S_ISLNK(mode):
                 warn(f"{name} is a symlink, which is not followed, so the model is not shown it.")
             elif stat.S_ISREG(mode) and (text := note_text(read(), name)):
-                texts.append(f"{name}\n\n{shortened(redact(text), MAX_GUIDE)}")
+                texts[name.lower()] = f"{name}\n\n{shortened(redact(text), MAX_GUIDE)}"
         except UsageError as error:
             warn(f"{error} The model is not shown it.")
-    return texts
+    return list(texts.values())

@@ -31,6 +31,9 @@ def parsed(data):
         CLEAN.replace("\n", "\r\n").encode(),
         ("\n\n" + CLEAN.replace("---\n", "--- \n\n")).encode(),
         CLEAN.replace('"', "").encode(),
+        CLEAN.replace('"', "").replace("when: ", "when:\n  ").encode(),
+        CLEAN.replace("name: ", "name:\xa0").encode(),
+        CLEAN.replace("Then", "\U000e0072\U000e006dThen").encode(),
         CLEAN.replace("name: notes", "Name: Notes").replace("user-", "user_").encode(),
         CLEAN.replace("[bash, grep]", "Bash, Grep").replace("false", "No").encode(),
         CLEAN.replace('"Use when: grüße"', ">\n  Use when:\n  grüße").encode(),
@@ -42,6 +45,10 @@ def test_a_skill_reads_the_same_however_it_was_saved(data):
     assert skill[:3] == ("notes", "Use when: grüße", "Do $ARGUMENTS.\nThen stop.")
     assert (skill.hint, skill.tools) == ("[a] [b]", ["bash", "grep"])
     assert (skill.for_user, skill.forks) == (False, True)
+
+
+def test_a_hash_in_a_description_is_not_a_comment():
+    assert parsed(b"---\ndescription: Fix #12 now\n---\nBody").description == "Fix #12 now"
 
 
 def test_front_matter_is_optional_and_arguments_are_never_lost():
@@ -61,6 +68,8 @@ def test_front_matter_is_optional_and_arguments_are_never_lost():
         (b"---\nuser-invocable: perhaps\n---\nBody", "true or false"),
         (b"---\na: &a [x]\ntools: [*a]\n---\nBody", "must be text"),
         (b"---\na: " + b"[" * 600 + b"\n---\nBody", "not valid YAML"),
+        (b'---\nname: "\\UFFFFFFFF"\n---\nBody', "not valid YAML"),
+        (b"---\ndescription: a\n  b\nname: @\n---\nBody", "YAML at line 4"),
         (b"caf\xe9", "not UTF-8"),
     ],
 )
