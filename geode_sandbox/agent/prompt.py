@@ -55,6 +55,8 @@ class Briefing:
     untrusted: Callable[[], list[str]] = list
     """Gives the repository's guides that nobody has trusted."""
     as_child: str = ""
+    resources: str = ""
+    """The container's limits, which `nproc` and `free` do not show."""
     workdir: str | None = None
     """Set where the container is the task's own, and has no workspace of ours."""
 
@@ -112,9 +114,8 @@ class Briefing:
         if self.workdir:
             place = f"You start in {self.workdir}. The whole container is yours to work in."
             user = "You are root." if self.is_root else "You are not root."
-        return (
-            f"{place} {user} {self.network} An error, a time-out or an interruption undoes nothing."
-        )
+        lasting = "An error, a time-out or an interruption undoes nothing."
+        return " ".join(filter(None, [place, user, self.resources, self.network, lasting]))
 
 
 def blocks_of(prompt: str) -> list[tuple[str, str]]:

@@ -27,7 +27,7 @@ from geode_sandbox.supervisor.skills import catalogue, load_skills
 _LINES = 20
 _RULES = 5
 _MAX_SHORT_NOTE = 4000
-_HEADING = re.compile(r"```.*?(?:```|\Z)|^(#{1,6}) +([^\n]*)", re.MULTILINE | re.DOTALL)
+_HEADING = re.compile(r"```.*?(?:```|\Z)|^(#{1,6})[ \t\xa0]+([^\n]*)", re.MULTILINE | re.DOTALL)
 _CHOSEN = re.compile("identity|conduct|operating principles|prohibitions", re.IGNORECASE)
 
 
@@ -60,7 +60,7 @@ def briefing_for(
     warn: Warn,
     redact: Callable[[str], str] = str,
 ) -> Briefing:
-    project = trusted_files(record.repo, policy, warn)
+    project, limits = trusted_files(record.repo, policy, warn), policy.container
     # A benchmark's score must not depend on the machine, and a daemon answers other people.
     notes = [] if options.mode == "bench" else load_notes(record.repo, project, warn)
     notes = [note for note in notes if note.tier != "user" or options.mode != "daemon"]
@@ -73,6 +73,7 @@ def briefing_for(
         has_repo=bool(record.repo or record.url),
         is_root=(options.launch or record).user in ("root", "0"),
         network=networking.describe(policy, options.launch),
+        resources=f"You may use {limits.cpus:g} CPUs and {limits.memory / 2**30:.3g} GiB of RAM.",
         workdir=options.launch.workdir if options.launch else None,
         check=options.check,
         model=options.model or "",
