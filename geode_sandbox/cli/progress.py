@@ -140,12 +140,12 @@ class Progress:
         return _ANSWERS.get(typed.strip().lower(), "no")
 
     def _show_question(self, question: Question) -> None:
-        self.line(
-            (f"? {question.tool} needs your approval", "bold yellow"), f" ({question.reason})"
-        )
-        for name, value in question.arguments.items():
+        tool, reason = one_line(question.tool), one_line(question.reason)
+        self.line((f"? {tool} needs your approval", "bold yellow"), f" ({reason})")
+        for key, value in question.arguments.items():
+            name = one_line(key)  # A schema may let a model choose the names too.
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             # The bar marks every line of a value, so that none can pass for one of ours.
             for number, line in enumerate(text.split("\n")):
                 self.line((f"  {'' if number else name:>8} │ ", "dim"), one_line(line))
-        self.console.print(f"  Run it? [y] once, [a] every {question.tool} call, [N] no: ", end="")
+        self.console.print(f"  Run it? [y] once, [a] every {tool} call, [N] no: ", end="")

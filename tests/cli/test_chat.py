@@ -10,7 +10,11 @@ import threading
 import pytest
 from aiohttp import web
 
-from tests.cli.commands import json_of, own_containers, wait_for
+from geode_sandbox.cli.progress import Progress
+from geode_sandbox.supervisor.records import Records
+from geode_sandbox.tools.approvals import Question
+from tests.cli.commands import own_containers, wait_for
+from tests.daemon.running import serving
 from tests.helpers import COMMAND, gsb, make_repo, write_replay
 from tests.mocks.chat import MockChat
 
@@ -150,15 +154,15 @@ def test_a_reply_shows_as_it_arrives_and_a_session_reopens(tmux, tmp_path):
         may_finish.set()
         tmux.sees("Completed")
     tmux.types("C-d", until="ended 0")
-    tmux.start("chat", "--session", json_of("ls")[0]["session"][:6])
+    tmux.start("chat", "--session", Records.find(None).record.id[:6])
     tmux.sees("> Go on\n\nA whole line")
     tmux("send-keys", "Up")
     wait_for(lambda: tmux.screen().count("> Go on") == 2)
     model = write_replay(tmp_path / "later", "", "", ["sleep 300"])
     tmux.types("C-c", f"/model {model}", "Enter", "Wait", "Enter", until="bash sleep 300")
     tmux("kill-session")
-    wait_for(lambda: json_of("ls")[0]["status"] != "active")
-    assert (json_of("ls")[0]["status"], own_containers(running=True)) == ("user_cancelled", [])
+    wait_for(lambda: Records.find(None).record.status == "user_cancelled")
+    wait_for(lambda: own_containers(running=True) == [])
 
 
 def test_without_a_terminal_each_line_is_a_message_and_a_failure_ends_it(home, tmp_path):
@@ -173,3 +177,28 @@ def test_without_a_terminal_each_line_is_a_message_and_a_failure_ends_it(home, t
     assert [row["text"] for row in said if row["kind"] == "message"] == ["Change it", "Again"]
     refused = gsb("chat", "-c", "--memory", "1g")
     assert (refused.returncode, "keeps its own --memory" in refused.stderr) == (2, True)
+
+
+def test_a_held_answer_is_decided_through_a_daemon_whose_end_ends_the_chat(tmux, home, tmp_path):
+    hook = json.dumps(["echo", json.dumps({"decision": "escalate", "reason": "Needs eyes"})])
+    model = write_replay(tmp_path / "r", "First try", "Second try")
+    config = f'[[hooks]]\nevent = "PostVerify"\ncommand = {hook}'
+    with serving("-m", model, "--pool", 0, config=config) as daemon:
+        tmux.start("chat", "Go", "-m", model, "--id", "held")
+        tmux.types("/continue", "Enter", until="The last answer is held for review.")
+        assert "First try" not in tmux.screen()
+        tmux.types("/held", "Enter", until="First try\n\nIt is held")
+        tmux.types("/reject Too vague", "Enter", until="rejected the answer. Too vague")
+        tmux.types("/release", "Enter", until="No answer is held for review.")
+        tmux.types("Again", "Enter", "/release", "Enter", until="Second try\n\nReleased")
+        assert len(daemon.logged("turn_ended")) == 2
+        daemon.stop()
+    tmux.types("More", "Enter", until="without it: geode-sandbox chat --session held\nended 4")
+
+
+def test_no_control_code_in_a_question_reaches_the_terminal(capsys):
+    Progress()._show_question(Question("lint", {"\x1b[2Jkey": "\x9b2J"}, "why\n\x1b]0;x\x07"))
+    assert capsys.readouterr().err.split("\n")[:2] == [
+        r"? lint needs your approval (why\n\x1b]0;x\x07)",
+        r"  \x1b[2Jkey │ \x9b2J",
+    ]

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+from geode_sandbox.agent.endings import is_finished
 from geode_sandbox.agent.state import LoopState
 from geode_sandbox.cli.chat.partner import Partner
 from geode_sandbox.cli.chat.screen import Screen
@@ -58,10 +59,13 @@ class Dialogue:
         return LoopState.model_validate(stored or {})
 
     async def turn(self, message: str | None) -> None:
-        if self.state.turn.held:
+        state = self.state
+        if state.turn.held:
             raise UsageError(f"The last answer is held for review. {_HELD}")
         if message is not None:
             self.turn_starts.append(self.records.log.count)
+        elif not state.turns or is_finished(state.turn.reason):
+            raise UsageError("No turn is unfinished. Type a message to start one.")
         began = time.monotonic()
         self.conclude(await self.wait_for(self.session.run(message)), time.monotonic() - began)
 

@@ -78,7 +78,7 @@ class Screen(Progress):
         try:
             yield
         finally:
-            self._began = None
+            self._began, self._after_call = None, False
             with suppress(OSError):  # The terminal may have been closed.
                 self._end_reply()
                 self.pause()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich.table import Table
 from rich.text import Text
 
-from geode_sandbox.agent.endings import is_finished
+from geode_sandbox.agent.state import Held
 from geode_sandbox.cli import changes, sessions
 from geode_sandbox.cli.chat.dialogue import Dialogue
 from geode_sandbox.cli.chat.keyboard import KEYS
@@ -21,7 +21,7 @@ from geode_sandbox.config.skill_files import Skill
 from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.core.text import labelled, one_line
+from geode_sandbox.core.text import labelled, one_line, printable
 from geode_sandbox.supervisor.memory import remember
 from geode_sandbox.supervisor.restoring import shortfalls
 from geode_sandbox.supervisor.skills import skills_of
@@ -74,6 +74,8 @@ async def _use(skill: Skill, chat: Dialogue, arguments: str) -> None:
 
 
 async def _remember(chat: Dialogue, text: str) -> None:
+    if not text:
+        raise UsageError("Write /remember TEXT, with the note to keep.")
     repo = chat.records.record.repo
     say(f"Noted in {await remember(text, 'project' if repo else 'preferences', repo)}")
 
@@ -166,18 +168,23 @@ async def _log(chat: Dialogue, _: str) -> None:
 
 
 async def _continue(chat: Dialogue, _: str) -> None:
-    state = chat.state
-    if not state.turns or is_finished(state.turn.reason):
-        raise UsageError("No turn is unfinished. Type a message to start one.")
     await chat.turn(None)
 
 
 async def _held(chat: Dialogue, _: str) -> None:
-    held = chat.state.turn.held
-    chat.answer(held.candidate.text if held else "No answer is held.")
+    held = _held_answer(chat)
+    chat.answer(held.candidate.text)
+    chat.view.line((printable(held.problem), "yellow"))
+
+
+def _held_answer(chat: Dialogue) -> Held:
+    if not (held := chat.state.turn.held):
+        raise UsageError("No answer is held for review.")
+    return held
 
 
 async def _review(release: bool, chat: Dialogue, reason: str) -> None:
+    _held_answer(chat)
     result = chat.session.release() if release else chat.session.reject(reason)
     result = result if isinstance(result, RunResult) else await result
     chat.conclude(result, heading="Released" if release else "Rejected")

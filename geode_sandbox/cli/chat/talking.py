@@ -16,11 +16,12 @@ from geode_sandbox.cli.chat.slash import commands, obey
 from geode_sandbox.cli.driving import all_input, drive
 from geode_sandbox.cli.progress import Progress
 from geode_sandbox.cli.summary import money
-from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.errors import EngineError, GeodeError, UsageError
 from geode_sandbox.core.events import Working
 from geode_sandbox.core.files import WORKSPACE, Entry
 from geode_sandbox.core.text import counted, one_line, printable
 from geode_sandbox.store.sessions import Sessions
+from geode_sandbox.supervisor.daemon_client import DaemonAbsent, DaemonLost
 from geode_sandbox.supervisor.options import MAX_TASK
 from geode_sandbox.supervisor.records import Records
 
@@ -34,7 +35,13 @@ def talk(opening: Opening, first: str | None = None) -> None:
                 view(Working("Opening the session"))
                 opened = opening(on_event=view, approver=view.approver)
                 chat = Dialogue(await stack.enter_async_context(opened), view)
-            await (_converse if isinstance(view, Screen) else _follow_script)(chat, first)
+            try:
+                await (_converse if isinstance(view, Screen) else _follow_script)(chat, first)
+            except (DaemonAbsent, DaemonLost) as error:
+                raise EngineError(
+                    "The daemon that held this chat has stopped. To go on without it: "
+                    f"geode-sandbox chat --session {chat.session.id}"
+                ) from error
         return chat
 
     with view:
@@ -58,6 +65,8 @@ async def _converse(chat: Dialogue, message: str | None) -> None:
             line(
                 ("Stopped.", "yellow"), (" Any changes stay: /undo, /continue, or say more.", "dim")
             )
+        except (DaemonAbsent, DaemonLost):
+            raise
         except GeodeError as error:
             line((printable(str(error)), "red"))
         line()
