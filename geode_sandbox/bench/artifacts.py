@@ -1,17 +1,15 @@
 """What a task keeps from its containers, and gives to a separate verifier."""
 
 import json
-import os
 import posixpath
-import shutil
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from geode_sandbox.bench.environment import ARTIFACTS, Environment, sound
 from geode_sandbox.bench.task_file import MAIN, Artifact, Hook
 from geode_sandbox.bench.tasks import Stage
-from geode_sandbox.bench.writing import write_file
-from geode_sandbox.core.errors import ApplyRefused, CallFailed, EngineError, UsageError
+from geode_sandbox.bench.writing import remove_tree, write_file
+from geode_sandbox.core.errors import ApplyRefused, CallFailed, UsageError
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.places import within
@@ -66,7 +64,7 @@ async def restore(session: LaunchedSession, collected: Collected) -> None:
         if copy.is_dir():
             await session.arrange(remove=[path], folders=[path])
         else:
-            await session.arrange(folders=[posixpath.dirname(path)])
+            await session.arrange(remove=[path], folders=[posixpath.dirname(path)])
         await session.place(list_tree(copy), path)
 
 
@@ -94,21 +92,23 @@ async def _fetch(
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         links = await place.fetch(source, target, artifact.service)
-    except (CallFailed, ApplyRefused, UsageError, EngineError):
+    except (CallFailed, ApplyRefused, UsageError):
+        # It is the agent's loss only if the sandbox is still there.
+        sound(await place.session.script("true", cwd="/", user="root"))
         return "failed"
     if links:
         notes.append(
             f"Links that lead out of {source} are left out: {one_line(', '.join(links), 200)}"
         )
+    if not target.exists():
+        return "failed"
     await in_thread(lambda: leave_out(target, artifact.exclude))
-    return "ok" if target.exists() else "failed"
+    return "ok"
 
 
 def leave_out(top: Path, patterns: list[str]) -> None:
     """As tar's --exclude does: a pattern may match from the start of any name in the path."""
-    for folder, folders, files in os.walk(top) if patterns else ():
-        for name in (*folders, *files):
-            path = Path(folder, name)
-            inner = f"/./{path.relative_to(top)}"
-            if any(fnmatchcase(inner, f"*/{pattern.rstrip('/')}") for pattern in patterns):
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    names = [item.path for item in list_tree(top) if item.path] if patterns else []
+    for name in reversed(names):
+        if any(fnmatchcase(f"/./{name}", f"*/{pattern.rstrip('/')}") for pattern in patterns):
+            remove_tree(top / name)

@@ -50,6 +50,8 @@ def read_compose(folder: TaskFolder, directory: Path, given: Mapping[str, str]) 
     except ValidationError as error:
         problems = error.errors()
         keys = [".".join(map(str, each["loc"])) for each in problems]
+        if not keys[0]:
+            raise Malformed(f"{FILE_NAME} must hold a table, such as `services:`.") from error
         if all(each["type"] in ("extra_forbidden", "literal_error") for each in problems):
             raise Unsupported(
                 f"Its {FILE_NAME} sets {', '.join(keys[:10])}, which is not supported."

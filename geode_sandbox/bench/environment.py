@@ -19,7 +19,7 @@ from geode_sandbox.bench.layout import Layout, Member, health_of
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import MAIN, Healthcheck
 from geode_sandbox.bench.tasks import checked_hosts
-from geode_sandbox.bench.writing import make_readable
+from geode_sandbox.bench.writing import take_over
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.tasks import in_thread, to_the_end
@@ -114,7 +114,7 @@ class Environment:
             await self.engine.run(self.sidecars.copy_out, service, path, target)
             return []
         finally:
-            await in_thread(lambda: make_readable(target))
+            await in_thread(lambda: take_over(target))
 
     async def end_processes(self) -> None:
         """All of those in the main container but the guest, which no signal from there reaches."""

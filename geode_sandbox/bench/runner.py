@@ -203,9 +203,9 @@ class Runner:
     def _keep(self, entry: TaskEntry, record: Trial, log: list[str], tries: list[Trial]) -> None:
         job, folder = self._job, self._folder / record.name
         record.ended_at = time.time()
-        is_oracle = job.agent == "oracle"
-        judge = verdicts.judge_solution(entry.checksum, record) if is_oracle else None
-        record.broken = judge or verdicts.why_broken(entry.checksum)
+        if job.agent == "oracle":
+            verdicts.judge_solution(entry.checksum, self._settings, record)
+        record.broken = verdicts.why_broken(entry.checksum, self._settings)
         # Only these are free text. A value that spelt a task's name must not make it another task.
         words = self._redactor.data(record.model_dump(include={"detail", "notes", "network"}))
         flags = [f.model_copy(update={"path": self._redactor.text(f.path)}) for f in record.flags]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -53,6 +54,10 @@ class Try:
             raise
         except (GeodeError, OSError, ValueError) as error:
             raise Invalid("sandbox", "RuntimeRequestError", str(error)) from error
+        except Exception as error:  # A fault of ours must not end the other trials too.
+            self.log.append(traceback.format_exc())
+            detail = f"geode-sandbox failed: {error!r}. Please report it, with trial.log."
+            raise Invalid("sandbox", "RuntimeRequestError", detail) from error
         finally:
             self._keep_receipts()
 

@@ -1,29 +1,36 @@
-"""Which tasks failed their own solution, remembered by checksum so that later jobs can say so."""
+"""Which tasks failed their own solution, remembered so that later jobs can say so."""
 
+import hashlib
+import json
 from pathlib import Path
 
 from geode_sandbox.bench.job_folder import Trial
+from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.writing import write_file
 from geode_sandbox.store.state import open_state
 
 
-def judge_solution(checksum: str, trial: Trial) -> str | None:
+def judge_solution(checksum: str, settings: Settings, trial: Trial) -> None:
     """Remember an oracle's trial. One that never reached the verifier says nothing of the task."""
+    path = _path(checksum, settings)
     if trial.passed or not checksum:
-        _path(checksum).unlink(missing_ok=True)
+        path.unlink(missing_ok=True)
     elif trial.reward is not None:
-        write_file(_path(checksum), f"Its own solution scored {trial.reward:g}.")
+        write_file(path, f"Its own solution scored {trial.reward:g}.")
     elif trial.cause == "verifier":
-        write_file(_path(checksum), f"Its verifier failed on its own solution: {trial.error}.")
-    return why_broken(checksum)
+        write_file(path, f"Its verifier failed on its own solution: {trial.error}.")
 
 
-def why_broken(checksum: str) -> str | None:
+def why_broken(checksum: str, settings: Settings) -> str | None:
     try:
-        return _path(checksum).read_text()
+        return _path(checksum, settings).read_text()
     except FileNotFoundError:
         return None
 
 
-def _path(checksum: str) -> Path:
-    return open_state().subfolder("broken-tasks") / (checksum or "unknown")
+def _path(checksum: str, settings: Settings) -> Path:
+    """A solution that fails on a stand-in image, say, may be sound on the real one."""
+    network = settings.policy.network
+    terms = checksum, settings.image_map, settings.reward_key, network.mode, sorted(network.allow)
+    name = hashlib.sha256(json.dumps(terms, sort_keys=True).encode()).hexdigest()
+    return open_state().subfolder("broken-tasks") / name

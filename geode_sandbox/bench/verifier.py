@@ -1,5 +1,6 @@
 """The verifier's phase. The tests reach a container only here, after the agent has ended."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -20,15 +21,27 @@ async def bring_tests(place: Environment, task: TaskFolder, how: Verification) -
     """It ends by clearing the reward files, so that as little as can be happens after that."""
     session = place.session
     try:
-        await session.arrange(folders=[TESTS])
-        for tests in how.tests:
-            await session.place(task.items(tests, "test.sh", not place.is_root(how.user)), TESTS)
+        # An agent that could keep the tests from starting would get another try, and not a 0.
+        if session.entry(place.workdir) is None:
+            await session.script(f"mkdir -p {shlex.quote(place.workdir)}", cwd="/", user="root")
+        try:
+            await _place_tests(place, task, how, remove=[])
+        except CallFailed:
+            await _place_tests(place, task, how, remove=[TESTS])
         if not how.tests:
             await session.script(f"chmod +x {TESTS}/test.sh", user="root")
         stale = [_OUTPUT, *(f"{VERIFIER_LOGS}/{name}" for name in rewards.FILES)]
         await session.arrange(remove=stale, folders=[VERIFIER_LOGS])
     except CallFailed as error:
         raise Invalid("sandbox", "AddTestsDirError", str(error)) from error
+
+
+async def _place_tests(
+    place: Environment, task: TaskFolder, how: Verification, remove: list[str]
+) -> None:
+    await place.session.arrange(remove=remove, folders=[TESTS])
+    for tests in how.tests:
+        await place.session.place(task.items(tests, "test.sh", not place.is_root(how.user)), TESTS)
 
 
 async def run_tests(place: Environment, how: Verification, folder: Path) -> dict[str, float]:

@@ -6,11 +6,13 @@ from hypothesis import strategies as st
 
 from geode_sandbox.bench.failures import Invalid, Malformed, Unsupported
 from geode_sandbox.bench.integrity import find_flags
+from geode_sandbox.bench.job_folder import Trial
 from geode_sandbox.bench.rewards import read_rewards
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_folder import without_canary
 from geode_sandbox.bench.tasks import load_task
 from geode_sandbox.bench.variables import interpolated
+from geode_sandbox.bench.verdicts import judge_solution, why_broken
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.sandbox.dockerfiles import may_download, needs_buildkit, replace_bases, stand_in
@@ -92,6 +94,7 @@ def test_only_leading_canary_comments_are_dropped():
         (compose("build: ../.."), Malformed, "leads out"),
         (compose("env_file: ../../other.env"), Malformed, "leads out"),
         (compose("depends_on: [main]"), Malformed, "circle"),
+        ({"files": {"environment/docker-compose.yaml": ""}}, Malformed, "must hold a table"),
         (compose("command: [: :"), Malformed, "not valid YAML"),
         ({"environment": 'memory = "1G"\nmemory_mb = 5'}, Malformed, "disagree"),
         ({"toml": "[agent]\ntimeout_sec = nan"}, Malformed, "agent.timeout_sec"),
@@ -219,3 +222,14 @@ def test_a_program_is_followed_through_links_and_the_tasks_own_files_are_not_fla
 
     flags = find_flags([Receipt(tool="bash", changes=changes)], [script], "/opt/bin:/bin", lookup)
     assert [flag.path for flag in flags] == suspect
+
+
+def test_a_task_is_known_to_be_broken_only_on_the_same_terms(home):
+    stand_in, trial = (
+        Settings(image_map={"a": "b"}),
+        Trial(name="t", task="t", attempt=1, started_at=0, reward=0),
+    )
+    judge_solution("sum", stand_in, trial)
+
+    assert why_broken("sum", stand_in) == "Its own solution scored 0."
+    assert why_broken("sum", Settings()) is why_broken("other", stand_in) is None

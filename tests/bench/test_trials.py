@@ -3,6 +3,7 @@
 import json
 import stat
 
+from geode_sandbox.bench import artifacts, verifier
 from geode_sandbox.bench.job_folder import read_receipts, read_tries
 from geode_sandbox.bench.jobs import resume_job, run_job
 from geode_sandbox.bench.settings import Settings
@@ -10,6 +11,7 @@ from geode_sandbox.sandbox.endpoint import find_socket
 from tests import images
 from tests.bench.making import REWARD, dockerfile, leftovers, make_task, outcomes, passes_if, run
 from tests.cli.commands import snapshot
+from tests.helpers import containers_of, docker
 
 JSON_REWARD = "/logs/verifier/reward.json"
 
@@ -132,8 +134,10 @@ async def test_only_a_reward_file_is_a_score(home, tmp_path):
     for name, solve in {
         "stale-folder": f"mkdir -p {JSON_REWARD}/x {REWARD}",
         "logs-removed": "rm -r /logs; touch /logs",
+        "tests-blocked": "mkdir -p /tests/test.sh/x",
+        "folder-removed": "cd / && rm -r /app",
     }.items():
-        make_task(tmp_path / "tasks" / name, "false", solve=solve)
+        make_task(tmp_path / "tasks" / name, "false", solve=solve, environment='workdir = "/app"')
 
     trials = await run(tmp_path)
 
@@ -146,6 +150,8 @@ async def test_only_a_reward_file_is_a_score(home, tmp_path):
         "late": 1,
         "stale-folder": 0,
         "logs-removed": 0,
+        "tests-blocked": 0,
+        "folder-removed": 0,
     }
     assert trials["json-wins"].rewards == {"speed": 2, "reward": 0.5}
     assert (trials["late"].ending, trials["late"].error) == (
@@ -198,13 +204,14 @@ async def test_steps_share_a_container_and_a_separate_verifier_gets_only_artifac
     steps("stopped", 0.25)
     make_task(
         tmp_path / "tasks/separate",
-        "ls /out/a /logs/artifacts/c /hooked /own && [ ! -e /out/b.tmp -a ! -e /d ]",
+        "ls /out/a /logs/artifacts/c /own && [ -f /hooked -a ! -e /out/b.tmp -a ! -e /d ]",
         toml='artifacts = [{source = "/out", exclude = ["*.tmp"]}, "/hooked", "/absent"]\n'
         '[verifier]\nenvironment_mode = "separate"\ncollect = [{command = "touch /hooked"}]',
         solve="mkdir /out; touch /out/a /out/b.tmp /logs/artifacts/c /d; chmod 0 /out/a; "
         "ln -s /tests/test.sh /out/link",
         files={
-            "tests/Dockerfile": f"FROM {images.busybox()}\nCOPY test.sh /tests/\nRUN touch /own"
+            "tests/Dockerfile": f"FROM {images.busybox()}\nCOPY test.sh /tests/\n"
+            "RUN touch /own && mkdir /hooked"
         },
     )
 
@@ -216,7 +223,7 @@ async def test_steps_share_a_container_and_a_separate_verifier_gets_only_artifac
     assert trials["mean"].flags == []
     manifest = tmp_path / "job" / trials["separate"].name / "artifacts/manifest.json"
     assert [each["status"] for each in json.loads(manifest.read_text())] == ["ok"] * 3 + ["failed"]
-    assert stat.S_IMODE((manifest.parent / "out/a").stat().st_mode) == 0o400
+    assert stat.S_IMODE((manifest.parent / "out/a").stat().st_mode) == 0o600
     assert trials["separate"].notes == ["Links that lead out of /out are left out: link"]
     assert leftovers() == []
 
@@ -344,3 +351,31 @@ async def test_a_job_stops_when_the_engine_goes_and_uses_up_no_try(home, tmp_pat
     assert (result.halted, len(read_tries(tmp_path / "job"))) == ("EngineUnreachableError", 1)
 
     assert [each.reward for each in (await resume_job(tmp_path / "job")).trials] == [1, 1]
+
+
+async def test_a_lost_sandbox_or_a_fault_of_ours_is_no_score_and_costs_one_trial(
+    home, tmp_path, monkeypatch
+):
+    collect, run_tests = artifacts.collect, verifier.run_tests
+
+    async def lose(place, stage, *rest):
+        if stage.artifacts:
+            docker("rm", "--force", *containers_of(place.id))
+        return await collect(place, stage, *rest)
+
+    async def fail(place, how, folder):
+        assert "faulty" not in folder.parent.name
+        return await run_tests(place, how, folder)
+
+    monkeypatch.setattr(artifacts, "collect", lose)
+    monkeypatch.setattr(verifier, "run_tests", fail)
+    separate = 'artifacts = ["/a"]\n[verifier]\nenvironment_mode = "separate"'
+    make_task(tmp_path / "tasks/lost", "[ -f /a ]", solve="touch /a", toml=separate)
+    for name in ("faulty", "sound"):
+        make_task(tmp_path / "tasks" / name)
+
+    trials = await run(tmp_path)
+
+    invalid = "sandbox", "RuntimeRequestError"
+    assert outcomes(trials) == {"lost": invalid, "faulty": invalid, "sound": 1}
+    assert "Traceback" in (tmp_path / "job" / trials["faulty"].name / "trial.log").read_text()
