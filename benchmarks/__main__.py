@@ -29,6 +29,7 @@ GROUPS = (
     "long_job",
     "crucible",
     "pages",
+    "kubernetes",
 )
 """Each is a module here, with a `measure`."""
 

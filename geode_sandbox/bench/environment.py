@@ -140,6 +140,7 @@ class Environment:
         )
         home = {"HOME": self.image.env["HOME"]} if "HOME" in self.image.env else {}
         box = {"image": self.image.id, "launch": launch, "env": {**home, **self.main.env}}
+        box["backend"] = self.settings.backend
         return {"id": self.id, "mode": "bench", "policy": self._policy(), **box}
 
     @property

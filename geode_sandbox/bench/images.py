@@ -3,18 +3,21 @@
 import asyncio
 from collections import defaultdict
 
-from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.failures import Invalid, Unsupported
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import Settings
-from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.bench.task_file import MAIN
+from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.backend import Backend, Capacity
 from geode_sandbox.sandbox.builds import Build, BuildFailed, Obtained, obtain
-from geode_sandbox.sandbox.engine import THREADS, Engine
+from geode_sandbox.sandbox.engine import THREADS
 
 
 class Images:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.engine, self._settings = engine, settings
+    def __init__(self, backend: Backend, capacity: Capacity, settings: Settings) -> None:
+        self.engine, self.capacity = backend.builder, capacity
+        self.backend, self._settings = backend, settings
         self._known: dict[Build | str, Obtained] = {}
         self._turns: dict[Build | str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # A build holds one of the engine's threads, and running trials need the others.
@@ -22,6 +25,12 @@ class Images:
 
     async def of(self, layout: Layout, report: Report) -> dict[str, Obtained]:
         """For each service."""
+        try:
+            if len(layout.members) > 1:
+                self.backend.require("sidecars")
+            self.backend.require(layout.members[MAIN].fittings)
+        except UsageError as error:
+            raise Unsupported(str(error)) from error
         seconds = layout.config.build_timeout_sec * self._settings.timeout_multiplier
         members = layout.members.items()
         return {name: await self._get(each.source, seconds, report) for name, each in members}
@@ -37,9 +46,11 @@ class Images:
         engine, settings = self.engine, self._settings
         try:
             async with asyncio.timeout(seconds):
-                return await engine.run(
+                image, replaced = await engine.run(
                     obtain, engine, source, settings.image_map, settings.build_network, report
                 )
+                image = await self.backend.deliver(image, settings.image_registry, report)
+                return Obtained(image, replaced)
         except TimeoutError as error:
             detail = f"The image was not ready in {seconds:g} s. See --timeout-multiplier."
             raise Invalid("build", "EnvironmentStartTimeoutError", detail) from error

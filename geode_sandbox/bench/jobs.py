@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from geode_sandbox.bench import harbor_files
+from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.job_folder import (
     EARLIER_TRIES,
     JOB_FILE,
@@ -25,14 +26,14 @@ from geode_sandbox.bench.job_folder import (
 )
 from geode_sandbox.bench.runner import Runner, Watcher
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
+from geode_sandbox.bench.shards import share_of
 from geode_sandbox.bench.sources import checksum_of, find_tasks
 from geode_sandbox.bench.writing import write_file
 from geode_sandbox.config.private_files import replace_private
 from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.sandbox.engine import Engine, connect
-from geode_sandbox.sandbox.leftovers import housed_sessions, remove_containers
+from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.options import choose_options, default_model
@@ -67,8 +68,9 @@ async def run_job(
             f"{folder} already holds a job. Finish it with `geode-sandbox bench resume {folder}`, "
             "or choose another --out."
         )
-    settings, engine = await _checked(settings), await in_thread(connect)
-    entries = await in_thread(lambda: find_tasks(tasks))
+    settings = await _checked(settings)
+    backend = await _backend_for(settings)
+    entries = share_of(await in_thread(lambda: find_tasks(tasks)), settings.shard)
     job = Job(
         id=str(uuid.uuid4()),
         started_at=time.time(),
@@ -79,7 +81,7 @@ async def run_job(
     )
     folder.mkdir(parents=True, exist_ok=True)
     with _locked(folder):
-        return await _run(job, folder, settings, engine, [], watcher)
+        return await _run(job, folder, settings, backend, [], watcher)
 
 
 async def resume_job(out: StrPath, watcher: Watcher | None = None, **changes: Any) -> JobResult:
@@ -94,35 +96,46 @@ async def resume_job(out: StrPath, watcher: Watcher | None = None, **changes: An
                 f"The job was given {missing[0]}. Pass it again: -e {missing[0]}=VALUE"
             )
         variables = {name: os.environ[name] for name in names if name not in given} | given
-        values = {**stored, **changes, "variables": variables}
+        values = {"backend": "docker", **stored, **changes, "variables": variables}
         settings = await _checked(validated(Settings, values, "The options"))
-        tries, engine = [trial for _, trial in read_tries(folder)], await in_thread(connect)
+        tries, backend = [trial for _, trial in read_tries(folder)], await _backend_for(settings)
         await in_thread(lambda: _refuse_changed_tasks(job, tries))
-        await engine.run(_clear_up, engine, job, folder)
-        return await _run(job, folder, settings, engine, tries, watcher)
+        await _clear_up(backend, job, folder)
+        return await _run(job, folder, settings, backend, tries, watcher)
 
 
 async def _run(
     job: Job,
     folder: Path,
     settings: Settings,
-    engine: Engine,
+    backend: Backend,
     tries: list[Trial],
     watcher: Watcher | None,
 ) -> JobResult:
     job.settings = {**settings.model_dump(mode="json"), "variables": sorted(settings.variables)}
     replace_private(folder / JOB_FILE, json.dumps(job.model_dump(), indent=2).encode())
     write_file(folder / "config.json", json.dumps(harbor_files.job_config(job, folder), indent=2))
-    await engine.run(lambda: engine.facts)
-    runner = Runner(job, folder, settings, engine, tries, watcher)
+    images = Images(backend, await backend.capacity(), settings)
+    runner = Runner(job, folder, settings, images, tries, watcher)
     trials, standing = await runner.run(), runner.standing
     is_whole = len(standing.finished) == standing.total
     halted = None if is_whole or not standing.halt else standing.halt.error
     return JobResult(folder, trials, standing.cost_usd, halted)
 
 
+async def _backend_for(settings: Settings) -> Backend:
+    backend = await in_thread(lambda: open_backend(str(settings.backend)))
+    await backend.capacity()
+    await in_thread(lambda: backend.builder)
+    if settings.image_registry and backend.keeps_containers:
+        raise UsageError("--image-registry is for --backend kubernetes. Give both, or neither.")
+    return backend
+
+
 async def _checked(settings: Settings) -> Settings:
     """What would fail every trial is refused before the first."""
+    backend = choose_options(backend=settings.backend).backend
+    settings = settings.model_copy(update={"backend": backend})
     if settings.policy.container.user == "sandbox":
         raise UsageError(
             'A task runs as its image\'s user. Give a policy with extends = "benchmark".'
@@ -153,12 +166,12 @@ def _refuse_changed_tasks(job: Job, tries: list[Trial]) -> None:
             )
 
 
-def _clear_up(engine: Engine, job: Job, folder: Path) -> None:
+async def _clear_up(backend: Backend, job: Job, folder: Path) -> None:
     """What a killed job leaves: containers, networks, and the folders of unfinished tries."""
     owner = open_state().owner
-    for session in housed_sessions(engine, owner):
+    for session in await backend.housed_sessions(owner):
         if session.startswith(f"{job.id[:8]}-"):
-            remove_containers(engine, owner, session)
+            await backend.remove_containers(owner, session)
     for path in folder.glob(f"*__{'[0-9a-f]' * 7}"):
         if not (path / TRIAL_FILE).exists():
             (folder / EARLIER_TRIES).mkdir(exist_ok=True)

@@ -17,15 +17,10 @@ from geode_sandbox.bench.topology import Topology
 from geode_sandbox.bench.variables import resolved
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.sandbox.builds import Build
-from geode_sandbox.sandbox.launch import Fittings, Mount
+from geode_sandbox.sandbox.launch import HARMLESS_OPTIONS, USUAL_CAPABILITIES, Fittings, Mount
 
 _UNSTATED_MEMORY = 2**30
 _LEAST_MEMORY = 64 * 2**20
-_USUAL_CAPABILITIES = (
-    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD"),
-    *("NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
-)
-_HARMLESS_OPTIONS = ("no-new-privileges", "no-new-privileges:true", "no-new-privileges=true")
 
 
 @dataclass
@@ -216,8 +211,8 @@ class _Planner:
             "privileged mode": fittings.privileged,
             "more capabilities (cap_add)": {
                 each.upper().removeprefix("CAP_") for each in fittings.cap_add
-            }.difference(_USUAL_CAPABILITIES),
-            "security_opt": set(fittings.security_opt).difference(_HARMLESS_OPTIONS),
+            }.difference(USUAL_CAPABILITIES),
+            "security_opt": set(fittings.security_opt).difference(HARMLESS_OPTIONS),
         }
         names = [what for what, is_wanted in wanted.items() if is_wanted]
         if names and not self._settings.allow_privileged:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 
 class Room:
-    def __init__(self, memory: int) -> None:
+    def __init__(self, memory: float) -> None:
         self._memory, self._taken = memory, 0
         # Held while waiting, so that small trials cannot keep a large one out for ever.
         self._queue = asyncio.Lock()

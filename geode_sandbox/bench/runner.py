@@ -23,7 +23,6 @@ from geode_sandbox.config.private_files import replace_private
 from geode_sandbox.core.errors import EngineError
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.sandbox.engine import Engine
 
 BUDGET_SPENT = "BudgetExceededError"
 
@@ -58,13 +57,13 @@ class Runner:
         job: Job,
         folder: Path,
         settings: Settings,
-        engine: Engine,
+        images: Images,
         tries: list[Trial],
         watcher: Watcher | None,
     ) -> None:
         self._job, self._folder, self._settings, self._watcher = job, folder, settings, watcher
-        self._images = Images(engine, settings)
-        self._room = Room(int(engine.facts["MemTotal"] * _USABLE_MEMORY))
+        self._images = images
+        self._room = Room(images.capacity.memory * _USABLE_MEMORY)
         self._redactor = Redactor(settings.variables.values())
         self._tries: dict[tuple[str, int], list[Trial]] = defaultdict(list)
         for trial in tries:
@@ -184,7 +183,7 @@ class Runner:
 
     async def _check_engine(self) -> None:
         try:
-            await self._images.engine.run(self._images.engine.api.ping)
+            await self._images.backend.ping()
         except EngineError as error:
             raise Invalid("sandbox", _ENGINE_DOWN, str(error)) from error
 

@@ -1,9 +1,11 @@
 """How a job runs its tasks."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
+from geode_sandbox.bench.shards import checked_shard
+from geode_sandbox.config.kubernetes import BackendName, Repository
 from geode_sandbox.config.policy import Policy, load_policy
 
 OUR_AGENT = "geode-sandbox"
@@ -31,3 +33,7 @@ class Settings(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     allow_mounts: bool = False
     allow_privileged: bool = False
     reward_key: str = "reward"
+    backend: BackendName | None = None
+    image_registry: Repository | None = None
+    """Where the tasks' images are pushed, for a backend on other machines."""
+    shard: Annotated[str, AfterValidator(checked_shard)] | None = None

@@ -98,8 +98,8 @@ class Try:
         images, engine = await self.images.of(layout, self._log_line), self.images.engine
         place = Environment(engine, layout, images, self.settings, name, user, phases)
         self._places.append(place)
-        if (layout.config.cpus or 0) > engine.cpus:
-            self.record.notes.append(f"It asks for more CPUs than the {engine.cpus} that are here.")
+        if (layout.config.cpus or 0) > (cpus := self.images.capacity.cpus):
+            self.record.notes.append(f"It asks for more CPUs than the {cpus} that are here.")
         if len(layout.members) > 1 and place.baseline and not place.is_open:
             self.record.notes.append("Its sidecars have no internet. --network open gives it.")
         seconds = layout.config.build_timeout_sec * self.settings.timeout_multiplier

@@ -73,6 +73,12 @@ AllowMounts = Annotated[
 AllowPrivileged = Annotated[
     bool, Option("--allow-privileged", help="Let a task have privileges. It can then escape.")
 ]
+ImageRegistry = Annotated[
+    str | None, Option(metavar="HOST/PATH", help="Push the tasks' images there, for a cluster.")
+]
+Shard = Annotated[
+    str | None, Option(metavar="I/N", help="Only part I of N of the tasks. `report` merges them.")
+]
 RewardKey = Annotated[
     str | None, Option(metavar="KEY", help="The score in reward.json. Default: reward.")
 ]
@@ -109,6 +115,9 @@ def run(
     allow_mounts: AllowMounts = False,
     allow_privileged: AllowPrivileged = False,
     reward_key: RewardKey = None,
+    backend: o.Backend = None,
+    image_registry: ImageRegistry = None,
+    shard: Shard = None,
     json: o.Json = False,
 ) -> None:
     """Run an agent on tasks, and score each trial.
@@ -178,6 +187,9 @@ def check(
     allow_mounts: AllowMounts = False,
     allow_privileged: AllowPrivileged = False,
     reward_key: RewardKey = None,
+    backend: o.Backend = None,
+    image_registry: ImageRegistry = None,
+    shard: Shard = None,
     json: o.Json = False,
 ) -> None:
     """Check that each task's solution scores 1 and that doing nothing scores 0.

@@ -52,6 +52,7 @@ def init(
 @app.command()
 def search(
     config: Annotated[Path, Argument(metavar="CONFIG", help="The campaign's JSON file.")],
+    backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
     """Run a campaign: propose changes, measure each against its parent, and keep the winners."""
@@ -60,8 +61,9 @@ def search(
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.experiments import campaign
     from geode_sandbox.experiments.report import read_attempt, read_campaign
+    from geode_sandbox.supervisor.options import running_on
 
-    with Progress(calls=False) as progress:
+    with running_on(backend), Progress(calls=False) as progress:
 
         def show(folder: Path) -> None:
             progress.line(attempt_lines(read_attempt(folder))[0])
@@ -89,14 +91,16 @@ def report(
 def seal(
     attempt: Annotated[Path, Option(metavar="DIR", help="The folder of the last KEEP.")],
     pack: Annotated[Path, Option(metavar="FILE", help="A JSON list of unseen tasks.")],
+    backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
     """Test a kept attempt once on unseen tasks, which spends them. Prints the decision as JSON."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.experiments import seal as sealing
+    from geode_sandbox.supervisor.options import running_on
 
-    with Progress(calls=False) as progress:
+    with running_on(backend), Progress(calls=False) as progress:
         decision = drive(sealing.seal(attempt, pack, progress))
     print_json(decision.to_json())
     if not json:

@@ -62,24 +62,26 @@ def save(
     desktop: Desktop = False,
     json: o.Json = False,
 ) -> None:
-    """Write them to one file, for `docker load` on a machine with no registry or mirror."""
+    """Write them to one file, for `docker load` or a cluster's nodes, if there is no registry."""
+    from geode_sandbox.sandbox.delivery import docker
+
     if os.path.lexists(file) and not file.is_file():
         raise UsageError(f"{file} is not a regular file. Name the file to write.")
     if not os.access(file.parent, os.W_OK):
         raise UsageError(f"{file.parent} is missing or cannot be written. Name another file.")
 
     def work(engine: "Engine", report: Report) -> list[str]:
-        tags = _built(engine, report, desktop)
+        tags = _deliverable(engine, report, desktop)
         report(f"Writing {file}")
         # docker writes beside the file and renames, so a save that fails leaves an old one whole.
-        _docker(engine, report, f"Writing {file} failed", "save", f"--output={file}", *tags)
+        docker(engine, report, f"Writing {file} failed", "save", f"--output={file}", *tags)
         return tags
 
     tags = _with_engine(work)
     if json:
         print_json({"images": tags, "path": str(file)})
         return
-    say(f"Wrote {' and '.join(tags)}.\nOn the other machine, run: docker load -i {file.name}")
+    say(f"Wrote {', '.join(tags)}.\nOn the other machine, run: docker load -i {file.name}")
 
 
 @app.command()
@@ -89,6 +91,7 @@ def push(
     json: o.Json = False,
 ) -> None:
     """Push them as REPOSITORY/NAME:HASH, with the logins of `docker login`."""
+    from geode_sandbox.sandbox import delivery
     from geode_sandbox.sandbox.images import IMAGE_NAME
 
     repository = repository.rstrip("/")
@@ -96,17 +99,10 @@ def push(
         raise UsageError(f"{repository!r} is not a repository. Write it as HOST[:PORT]/PATH.")
 
     def work(engine: "Engine", report: Report) -> dict[str, str]:
-        names = {
-            tag: f"{repository}/{tag.partition('/')[2]}" for tag in _built(engine, report, desktop)
-        }
+        tags = _deliverable(engine, report, desktop)
+        names = {tag: delivery.name_in(repository, tag) for tag in tags}
         for tag, name in names.items():
-            summary = f"Pushing {name} failed. Check the name, and `docker login`"
-            _docker(engine, report, summary, "tag", tag, name)
-            try:
-                _docker(engine, report, summary, "push", name)
-            finally:
-                if name != tag:
-                    engine.api.remove_image(name)
+            delivery.push(engine, tag, name, report)
         return names
 
     names = _with_engine(work)
@@ -116,6 +112,7 @@ def push(
     say("Pushed. On the other machine, run:")
     for tag, name in names.items():
         say(f"  docker pull {name} && docker tag {name} {tag}")
+    say(f'For a cluster, put this in config.toml:\n  [kubernetes]\n  registry = "{repository}"')
 
 
 def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
@@ -128,14 +125,11 @@ def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
     return [recipe.tag for recipe in recipes]
 
 
-def _docker(engine: "Engine", report: Report, summary: str, *arguments: str) -> None:
-    from geode_sandbox.sandbox.engine import failure
-    from geode_sandbox.sandbox.programs import ProgramFailed, run_program
+def _deliverable(engine: "Engine", report: Report, desktop: bool) -> list[str]:
+    """With the one that only pods need."""
+    from geode_sandbox.sandbox.toolbox import guest_image
 
-    try:
-        run_program(engine.command(*arguments), report)
-    except ProgramFailed as error:
-        raise failure(summary, str(error)) from error
+    return [*_built(engine, report, desktop), guest_image(engine, report)]
 
 
 def _with_engine(work: Callable[["Engine", Report], T]) -> T:

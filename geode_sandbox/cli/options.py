@@ -47,7 +47,9 @@ Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory limit, su
 Cpus = Annotated[float | None, Option(metavar="N", help="The CPU limit.")]
 ChosenId = Annotated[str | None, Option("--id", metavar="ID", help="The new session's id.")]
 Remove = Annotated[bool, Option("--rm", help="Remove the container at the end.")]
-Backend = Annotated[str | None, Option(metavar="docker", help="Where the container runs.")]
+Backend = Annotated[
+    str | None, Option(metavar="docker|kubernetes", help="Where containers run. Default: docker.")
+]
 Model = Annotated[
     str | None,
     Option(

@@ -58,7 +58,11 @@ def fork(
     """Start a new session from a copy of this one's conversation and files."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
+    from geode_sandbox.sandbox.backend import open_backend
+    from geode_sandbox.supervisor.records import Records
     from geode_sandbox.supervisor.session import Session
+
+    open_backend(Records.find(session).record.backend).require("fork")
 
     async def run() -> tuple[str, str]:
         async with (

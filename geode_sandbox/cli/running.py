@@ -50,6 +50,7 @@ def resume(
     rebuild: Annotated[
         bool, typer.Option("--rebuild", help="If the container is gone, rebuild the workspace.")
     ] = False,
+    backend: o.Backend = None,
     rm: o.Remove = False,
     json: o.Json = False,
     **chosen: Any,
@@ -62,7 +63,7 @@ def resume(
     if session is not None and prompt is None and any(each.isspace() for each in session):
         session, prompt = None, session
     prompt = None if prompt is None else read_task(prompt)
-    chosen |= {"id": session, "keep": False if rm else None, "is_chat": False}
+    chosen |= {"id": session, "keep": False if rm else None, "is_chat": False, "backend": backend}
     try:
         run_turn(Session.resume, {**chosen, "rebuild": rebuild}, prompt, json)
     except ContainerGone as gone:

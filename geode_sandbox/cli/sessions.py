@@ -87,13 +87,14 @@ def collect(
     record_days: Annotated[
         float, typer.Option(metavar="N", min=0, help="Remove whole sessions idle for this long.")
     ] = 30,
+    backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
     """Remove what is expired or orphaned, but nothing that is open or not yet applied."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.supervisor import collecting
 
-    done = drive(collecting.collect(idle_days, record_days))
+    done = drive(collecting.collect(idle_days, record_days, backend))
     if json:
         return print_json(vars(done))
     counts = {"container": len(done.containers), "session": len(done.sessions)}

@@ -107,10 +107,10 @@ def _next_steps(result: RunResult, records: Records) -> list[tuple[str, str]]:
         steps = [(f"diff {name}", "review the changes")]
         if record.repo:
             steps.append((f"apply {name}", "write them into the repo"))
-        elif record.container:
+        elif record.options["keep"]:
             steps.append((f"cp {name}:. FOLDER", "copy the workspace out"))
     if result.status == "external_verification_required":
         steps.append((f"review {name}", "read the answer, and release or reject it"))
-    if result.exit_code > 1 and record.container:
+    if result.exit_code > 1 and record.options["keep"]:
         steps.append((f"resume {name}{_MORE.get(result.status, '')}", "go on with the task"))
     return steps

@@ -9,6 +9,7 @@ from pydantic import Field
 from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
+from geode_sandbox.config.kubernetes import BackendName, KubernetesSettings
 from geode_sandbox.config.mcp_servers import McpSettings
 from geode_sandbox.config.policy import DEFAULT_POLICY
 from geode_sandbox.config.search_settings import SearchSettings
@@ -21,6 +22,7 @@ class Settings(Table, frozen=True):
     base_url: str | None = None
     """Used only with `model`, so that another provider's key is never sent there."""
     image: str = "base"
+    backend: BackendName = "docker"
     policy: str = DEFAULT_POLICY
     judge: Literal["llm", "jev", "none"] | None = None
     judge_model: str | None = None
@@ -30,6 +32,7 @@ class Settings(Table, frozen=True):
     observers: list[ObserverSettings] = Field(default_factory=list)
     opentelemetry: bool = False
     mcp: McpSettings = Field(default_factory=McpSettings)
+    kubernetes: KubernetesSettings = KubernetesSettings()
     daemon: DaemonSettings = DaemonSettings()
     search: SearchSettings = SearchSettings()
 

@@ -13,7 +13,8 @@ from geode_sandbox.experiments.assays.base import Assay
 from geode_sandbox.experiments.assays.catalog import open_assay
 from geode_sandbox.experiments.config import Config, ListedTask
 from geode_sandbox.experiments.repository import Repository
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.backend import open_backend
+from geode_sandbox.supervisor.options import choose_options
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Laboratory:
     async def prepare(self) -> None:
         self.emit(Working("Checking the engine and the model"))
         with _refusing():
-            await in_thread(lambda: connect().facts)
+            await (await in_thread(lambda: open_backend(choose_options().backend))).capacity()
             await self.assay.prepare(self.emit)
 
     async def identify(self, listed: Sequence[ListedTask], source: object) -> list[Task]:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from .places import PROGRAMS, WORKSPACE, Start, parent
 
-_SANDBOX_ID = 1000
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _PRELOADS = ("LD_PRELOAD", "LD_AUDIT")
 _GIT_CONFIG = """[user]
@@ -15,6 +14,12 @@ _GIT_CONFIG = """[user]
 [init]
 \tdefaultBranch = main
 """
+
+
+class Ours:
+    """The user `sandbox`. It is set once, before any process is."""
+
+    id = 1000
 
 
 class Account(NamedTuple):
@@ -53,7 +58,7 @@ def without_preload(environment: dict[str, str]) -> tuple[dict[str, str], str]:
 def find(user: str) -> Account:
     """`sandbox`, or a user as an image names one: a name or an id, perhaps with `:group`."""
     is_ours = user == "sandbox" and Start.is_our_own
-    name, _, group = (str(_SANDBOX_ID) if is_ours else user).partition(":")
+    name, _, group = (str(Ours.id) if is_ours else user).partition(":")
     users, groups = _table("/etc/passwd", 6), _table("/etc/group", 4)
     name = "0" if name in ("", "root") else name
     row = next((row for row in users if name in (row[0], row[2])), None)
@@ -70,7 +75,7 @@ def find(user: str) -> Account:
     memberships = [int(each[2]) for each in groups if row[0] in each[3].split(",")]
     if is_ours:
         # The image's user of this id may be in groups, such as root's, that ours must not have.
-        gid, memberships = _SANDBOX_ID, []
+        gid, memberships = Ours.id, []
     home = row[5]
     is_anothers = uid and os.path.exists(home) and os.stat(home).st_uid != uid
     if not home.startswith("/") or (is_anothers and Start.is_our_own):

@@ -3,6 +3,7 @@
 import _signal as signal  # type: ignore[import-not-found]
 import gc
 import os
+import sys
 
 from . import linux, loop, wire
 from .link import Interrupted, Link, Stream
@@ -85,6 +86,10 @@ def main() -> None:
     # PID 1 gets only the signals that it handles. With none handled, the workload cannot end it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     linux.hide_process("geode-guest")
+    if sys.argv[1:]:
+        from .pod.entry import enter
+
+        enter(int(sys.argv[1]))
     os.umask(0o022)
     gc.freeze()  # A collection would write to, and so copy, the pages shared with the worker.
     loop.start(Guest().live())

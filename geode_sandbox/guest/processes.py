@@ -49,6 +49,10 @@ class Child:
 
 
 class Processes:
+    most: int | None = None
+    """The limit on processes, where no cgroup keeps it and so none can be asked."""
+    oom_score = 900
+
     def __init__(self, account: Account, variables: dict[str, str]) -> None:
         self.account, self.variables = account, variables
         self.environment = account.environment(variables)
@@ -85,6 +89,8 @@ class Processes:
 
         One with no tag is part of our machinery, and is not counted among the workload's.
         """
+        if self.most and self.hit_the_limit():
+            raise BlockingIOError  # Root's fork would pass, and the program then fail to start.
         pid = os.fork()
         if pid == 0:
             self._become(account or self.account, body, descriptors, tag)
@@ -135,6 +141,9 @@ class Processes:
 
     def hit_the_limit(self) -> bool:
         """Whether a fork was refused since this was last asked, and there is still no room."""
+        if self.most:
+            threads = sum(int(fields[17]) for fields in map(_stat, self.running()) if fields)
+            return threads > 0 and self.most - threads - len(self._residents) <= _NEARLY_FULL
         for folder in _PROCESS_GROUPS:
             with suppress(OSError, ValueError):
                 refused, current, most = (
@@ -210,7 +219,7 @@ class Processes:
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
             # When memory runs out, the kernel must choose the workload before the guest.
-            set_score(os.getpid(), 900)
+            set_score(os.getpid(), self.oom_score)
             if tag is not None and ON_GVISOR:
                 set_score(os.getpid(), tag)
             elif tag is not None:

@@ -12,7 +12,7 @@ from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import Environment, Reach
 from geode_sandbox.bench.task_folder import TaskFolder
 from geode_sandbox.config.toml_files import validated
-from geode_sandbox.supervisor.options import choose_policy
+from geode_sandbox.supervisor.options import choose_options, choose_policy
 
 # Harbor itself runs the health check, and gives each command the task's variables.
 _FOLLOWED = {"docker_image", "build_timeout_sec", "cpus", "memory_mb", "storage_mb", "workdir"}
@@ -37,6 +37,7 @@ class SandboxOptions(EnvironmentOptions):
         # The host would make these calls, beyond the reach of Harbor's network policies.
         denied = [*policy.tools.deny, "web_fetch", "web_search"]
         return Settings(
+            backend=choose_options().backend,
             **self.model_dump(include=set(Settings.model_fields) - {"policy"}),
             policy=policy.overridden({"tools": {"deny": denied}}),
             force_build=force_build,

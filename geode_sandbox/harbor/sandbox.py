@@ -22,7 +22,7 @@ from geode_sandbox.bench.tasks import agent_user, checked_hosts, read_task_file
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.harbor.errors import in_harbors_names
 from geode_sandbox.harbor.placing import SandboxOptions, config_of, hosts_of, task_around
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.packing import list_tree
 
 _MAX_OUTPUT = 64 * 2**20
@@ -178,11 +178,12 @@ class Sandbox(BaseEnvironment):
             self.logger.warning(note)
         # Our agent's tools keep the user that the session starts with.
         user = agent_user(read_task_file(folder)) if self.session_id.endswith("__env") else None
-        engine = await in_thread(connect)
-        images = await Images(engine, settings).of(layout, self.logger.debug)
+        backend = await in_thread(lambda: open_backend(str(settings.backend)))
+        source = Images(backend, await backend.capacity(), settings)
+        images = await source.of(layout, self.logger.debug)
         phases = [checked_hosts(hosts, layout) for hosts in phases]
         name = f"harbor-{os.urandom(6).hex()}"
-        return Environment(engine, layout, images, settings, name, user, phases)
+        return Environment(source.engine, layout, images, settings, name, user, phases)
 
     async def _hold(self, ready: "asyncio.Future[None]") -> None:
         place = self.place

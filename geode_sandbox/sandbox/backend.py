@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal, NamedTuple, ParamSpec, TypeVar
 
 from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.channel import Channel
 from geode_sandbox.sandbox.launch import Fittings
@@ -71,12 +72,12 @@ class Box(ABC):
     """Where a name can stand for several images: the one that it turned out to run."""
 
     @abstractmethod
-    async def launch(self, report: Report) -> Channel:
+    async def launch(self, report: Report, lease_seconds: float) -> Channel:
         """Start it. The guest is yet to be greeted."""
 
     @abstractmethod
-    async def attach(self) -> Channel:
-        """Reach one that is running."""
+    async def attach(self, lease_seconds: float) -> Channel:
+        """Reach one that is running. After a silent lease there is no guest left to reach."""
 
     @abstractmethod
     async def condition(self) -> Condition: ...
@@ -124,6 +125,10 @@ class Backend(ABC):
         """It also finds whatever would make every session fail."""
 
     @abstractmethod
+    async def ping(self) -> None:
+        """Raises `EngineError` if it does not answer now."""
+
+    @abstractmethod
     async def find_image(self, name: str, report: Report) -> "Image": ...
 
     @abstractmethod
@@ -159,6 +164,14 @@ class Backend(ABC):
 
 def open_backend(name: str) -> Backend:
     """It blocks. Each backend's library is slow to import, so only the one in use is."""
+    if name == "kubernetes":
+        try:
+            from geode_sandbox.sandbox.kubernetes.cluster import configured_cluster
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                "The Kubernetes client is not installed. Install `geode-sandbox[kubernetes]`."
+            ) from error
+        return configured_cluster()
     from geode_sandbox.sandbox.docker_backend import DockerBackend
     from geode_sandbox.sandbox.engine import connect
 

@@ -20,7 +20,7 @@ class DockerBox(Box):
         self.id, self._container, self._engine = container.id, container, container.engine
         self._is_new = is_new
 
-    async def launch(self, report: Report) -> Channel:
+    async def launch(self, report: Report, lease_seconds: float) -> Channel:
         was_new, self._is_new = self._is_new, False
         try:
             return await self._launch(report)
@@ -42,7 +42,7 @@ class DockerBox(Box):
                     channel.lose("it did not start")
         raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
 
-    async def attach(self) -> Channel:
+    async def attach(self, lease_seconds: float) -> Channel:
         return await attach(self._engine, self.id)
 
     async def condition(self) -> Condition:
@@ -87,6 +87,9 @@ class DockerBackend(Backend):
 
     async def capacity(self) -> Capacity:
         return await self.run(lambda: Capacity(self._engine.facts["MemTotal"], self._engine.cpus))
+
+    async def ping(self) -> None:
+        await self.run(self._engine.api.ping)
 
     async def find_image(self, name: str, report: Report) -> Image:
         return await self.run(find_image, self._engine, name, report)

@@ -1,10 +1,7 @@
 """The connection to the container engine, and its failures as our errors."""
 
-import asyncio
 import contextlib
-import contextvars
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -15,7 +12,7 @@ from docker.errors import APIError, DockerException
 
 from geode_sandbox.core.errors import EngineError
 from geode_sandbox.sandbox.endpoint import find_socket
-from geode_sandbox.sandbox.programs import ABANDONED
+from geode_sandbox.sandbox.programs import abandonable
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -67,18 +64,12 @@ class Engine:
 
         A cancel cannot stop an SDK call that has begun, but it does stop a build or a pull.
         """
-        abandoned = threading.Event()
 
         def work() -> T:
-            ABANDONED.set(abandoned)
             with self.explained():
                 return fn(*args, **kwargs)
 
-        loop = asyncio.get_running_loop()
-        try:
-            return await loop.run_in_executor(self._executor, contextvars.copy_context().run, work)
-        finally:
-            abandoned.set()
+        return await abandonable(work, self._executor)
 
     @contextlib.contextmanager
     def explained(self) -> Iterator[None]:

@@ -36,10 +36,15 @@ def find_image(engine: Engine, name: str, report: Report) -> Image:
     """Blocks. Call it through `Engine.run`, so that a cancel stops a build or a pull."""
     if name in OUR_IMAGES:
         return built_image(engine, OUR_IMAGES[name], report)
-    if not IMAGE_NAME.fullmatch(name):
-        raise _bad_name(name)
+    checked_name(name)
     with engine.explained():
         return inspect_image(engine, name, name) or _pulled_image(engine, name, report)
+
+
+def checked_name(name: str) -> str:
+    if not IMAGE_NAME.fullmatch(name):
+        raise _bad_name(name)
+    return name
 
 
 def built_image(engine: Engine, recipe: Recipe, report: Report) -> Image:

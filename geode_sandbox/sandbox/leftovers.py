@@ -11,7 +11,7 @@ from geode_sandbox.sandbox.backend import OWNER_LABEL, SESSION_LABEL
 from geode_sandbox.sandbox.container import Container
 from geode_sandbox.sandbox.engine import Engine
 from geode_sandbox.sandbox.recipe import BASE, DESKTOP, IMAGE_LABEL, TOOLBOX
-from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
+from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, guest_image_tag, toolbox_name
 
 BUILT_LABEL = "geode-sandbox.built"
 
@@ -48,7 +48,7 @@ def remove_images(engine: Engine, images: Collection[str]) -> int:
 
 def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
     """Tasks' images, and those that other versions built. A recent one may still be in use."""
-    current = {BASE.tag, DESKTOP.tag, TOOLBOX.tag}
+    current = {BASE.tag, DESKTOP.tag, TOOLBOX.tag, guest_image_tag()}
     names = {tag.partition(":")[0] for tag in current}
     old = [
         tag

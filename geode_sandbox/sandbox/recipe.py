@@ -41,6 +41,11 @@ class Recipe:
         return [line for line in lines if line.startswith(("ENV ", "CMD "))]
 
     @property
+    def variables(self) -> dict[str, str]:
+        pairs = (line[4:].partition("=") for line in self.settings if line.startswith("ENV "))
+        return {name: value for name, _, value in pairs}
+
+    @property
     def label(self) -> str:
         return f"{IMAGE_LABEL}={self.name}"
 

@@ -78,7 +78,7 @@ class Sandbox:
 
     async def launch(self) -> None:
         """Start the stopped container. `begin` must follow."""
-        self._channel = await self.container.launch(self._report)
+        self._channel = await self.container.launch(self._report, self._policy.lease_seconds)
         await self._greet(again=False)
 
     def taking_over(self, started: "Sandbox") -> "Sandbox":
@@ -105,7 +105,7 @@ class Sandbox:
         condition = await container.condition()
         if condition.state == "running":
             try:
-                self._channel = await container.attach()
+                self._channel = await container.attach(self._policy.lease_seconds)
                 # The engine lets us attach to one that has just stopped, and then says nothing.
                 if (await container.condition()).state != "running":
                     self.channel.lose("it stopped")

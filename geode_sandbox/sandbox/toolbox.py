@@ -10,12 +10,15 @@ from docker.types import Mount
 
 from geode_sandbox.core.progress import Report
 from geode_sandbox.guest.places import TOOLBOX as MOUNT_POINT
+from geode_sandbox.sandbox.build_lock import build_lock
 from geode_sandbox.sandbox.engine import Engine, failure
-from geode_sandbox.sandbox.images import built_image
+from geode_sandbox.sandbox.images import built_image, inspect_image
 from geode_sandbox.sandbox.programs import ProgramFailed, run_program, scratch_file
-from geode_sandbox.sandbox.recipe import TOOLBOX, digest
+from geode_sandbox.sandbox.recipe import IMAGE_LABEL, TOOLBOX, digest
 
 TOOLBOX_LABEL = "geode-sandbox.toolbox"
+
+GUEST_IMAGE = "geode-sandbox/guest"
 
 INTERPRETER = [f"{MOUNT_POINT}/libexec/geode", "-I", "-S", "-X", "utf8"]
 """Python, under a name that `pkill python` misses. The volume is complete once this exists."""
@@ -26,6 +29,10 @@ GUEST_COMMAND = [*INTERPRETER, f"{MOUNT_POINT}/libexec/pid1"]
 @functools.cache
 def toolbox_name() -> str:
     return f"geode-sandbox-toolbox-{digest(_sources() | {'image': TOOLBOX.tag.encode()})}"
+
+
+def guest_image_tag() -> str:
+    return f"{GUEST_IMAGE}:{toolbox_name().rpartition('-')[2]}"
 
 
 def toolbox_mount() -> Mount:
@@ -65,6 +72,27 @@ def fill_toolbox(engine: Engine, report: Report) -> None:
         except ProgramFailed as error:
             summary = "Filling the toolbox failed. Mend what its log shows, and try again"
             raise failure(summary, str(error)) from error
+
+
+def guest_image(engine: Engine, report: Report) -> str:
+    """Blocks. An image of the filled toolbox and nothing else, from which a pod copies it."""
+    tag = guest_image_tag()
+    with build_lock(tag, report), scratch_file() as archive:
+        if inspect_image(engine, tag, tag):
+            return tag
+        fill_toolbox(engine, report)
+        report("Building the guest image")
+        mount = f"--mount=src={toolbox_name()},dst={MOUNT_POINT},readonly"
+        pack = ("tar", "--create", "--directory=/", MOUNT_POINT[1:])
+        options = ("--rm", "--network=none", "--log-driver=none", mount)
+        label = f"--change=LABEL {IMAGE_LABEL}=guest"
+        try:
+            run_program(engine.command("run", *options, TOOLBOX.tag, *pack), report, stdout=archive)
+            archive.seek(0)
+            run_program(engine.command("import", label, "-", tag), report, stdin=archive)
+        except ProgramFailed as error:
+            raise failure("Building the guest image failed", str(error)) from error
+    return tag
 
 
 @functools.cache

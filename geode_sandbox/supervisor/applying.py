@@ -20,6 +20,7 @@ from geode_sandbox.sandbox.workspace.paths import relative
 from geode_sandbox.sandbox.workspace.refusals import host_entry, same_content
 from geode_sandbox.sandbox.workspace.selection import select
 from geode_sandbox.supervisor.records import Records, file_changes
+from geode_sandbox.supervisor.stored_files import stored_archive
 
 
 class Applied(NamedTuple):
@@ -74,7 +75,9 @@ def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]
     is_folder = destination.is_dir() or target.endswith("/")
     if is_folder and not path.endswith("/.") and path != ".":
         destination /= posixpath.basename(source)
-    with _archive(records, source) as stream:
+    record = records.record
+    has_ended = not record.container and not open_backend(record.backend).keeps_containers
+    with (stored_archive if has_ended else _archive)(records, source) as stream:
         return destination, land_tar(stream, destination)
 
 

@@ -41,6 +41,10 @@ async def examine(image: str | None, policy_name: str | None, emit: Observer) ->
         source = path if path.exists() else f"no {path}, so the defaults"
         detail = f"{source}; policy {settings.policy if policy_name is None else policy_name}"
         findings.append(Finding("config", "ok", detail))
+        if settings.backend != "docker":
+            detail = f"{settings.backend}, but these checks are of this machine's engine"
+            remedy = "`geode-sandbox exec -- true` tries the login, the images and the network."
+            findings.append(Finding("backend", "note", detail, remedy))
     with _failing("state folder", findings):
         findings += _state(policy or Policy())
     findings.append(_keys())
@@ -140,7 +144,7 @@ async def _try_a_session(
 
     # The probes need a shell, whatever tools the policy gives to a model.
     policy = policy.overridden({"tools": {"allow": ["bash"], "ask": [], "deny": []}})
-    name, options = new_id(None), choose_options(image=image, title="doctor")
+    name, options = new_id(None), choose_options(image=image, title="doctor", backend="docker")
     try:
         with _decoy_keys() as keys:
             async with lifecycle.start(name, None, options, policy, Watchers(None, observe)) as w:

@@ -15,7 +15,7 @@ from geode_sandbox.agent import telling
 from geode_sandbox.config.policy import NetworkPolicy, Policy
 from geode_sandbox.config.project import narrowed, without_our_folders
 from geode_sandbox.config.settings import load_settings
-from geode_sandbox.core.errors import EngineError, StorageError
+from geode_sandbox.core.errors import EngineError, StorageError, UsageError
 from geode_sandbox.core.events import Event, Notice, Working
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.hooks.configured import configured_hooks
@@ -135,11 +135,20 @@ async def reopen(
     patient: bool = True,
 ) -> AsyncIterator[Wiring]:
     """Unless `patient`, a call that is still running from before is killed, not waited for."""
+
+    def provide(opener: Opener) -> Awaitable[tuple[Sandbox, Tracker]]:
+        return opener.again(rebuild or (patient and opener.always_rebuilds))
+
     state = open_state()
     name = Sessions(state).find(name).id
     with SessionLock(state, name):
         records = Records.find(name)  # Read again: its last holder may have changed it.
         options = Options(**records.record.options).changed(changes)
+        if options.backend != records.record.backend:
+            raise UsageError(
+                f"Session {name} runs on {records.record.backend}, and cannot move. "
+                "Leave out --backend."
+            )
         async with ModelLoader(options, eager=False) as loader:
             if any(map(changes.get, ("model", "base_url", "budget", "judge", "judge_model"))):
                 await loader.check()
@@ -147,7 +156,6 @@ async def reopen(
             policy = Policy.model_validate(records.record.policy)
             secrets = sealed_secrets(policy, records.record.secrets)
             records.update(is_open=True, options=options.model_dump(), secrets=secrets)
-            provide = partial(Opener.again, rebuild=rebuild)
             async with _running(records, watchers, loader, provide, patient) as wiring:
                 yield wiring
 
@@ -249,9 +257,9 @@ async def _close(
                 await wiring.recorder.sandbox.stop()
             return
     is_recorded = sandbox is not None and sandbox.container.id == record.container
-    keep = is_recorded and (record.options["keep"] or (wiring is None and not was_new))
+    is_wanted = record.options["keep"] and parts and parts.backend.keeps_containers
+    keep = is_recorded and (is_wanted or (wiring is None and not was_new))
     if sandbox and parts:
-        keep = keep and parts.backend.keeps_containers
         # With the engine out of reach, the lease ends the guest.
         with suppress(EngineError):
             await (sandbox.stop() if keep else sandbox.remove())

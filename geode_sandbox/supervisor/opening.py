@@ -40,6 +40,11 @@ class Opener:
         self.provisioner = Provisioner(records, policy, backend, network, reporter(emit))
         self._records, self._policy, self._backend, self._emit = records, policy, backend, emit
 
+    @property
+    def always_rebuilds(self) -> bool:
+        """No container outlasts its session here, so there is nothing to ask the user about."""
+        return not self._backend.keeps_containers
+
     async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
         furnishing = ingredients.furnishing(on_volume=not self._records.record.options["is_setup"])
         return await self.provisioner.make(ingredients.image.id, furnishing)
@@ -83,7 +88,7 @@ class Opener:
             return await self._renew(*recalled)
         for receipt in log.unfinished():
             give_up(log, receipt)
-        if not rebuild and self._backend.keeps_containers:
+        if not rebuild:
             raise ContainerGone(
                 f"The container of session {record.id} is gone. `geode-sandbox resume {record.id} "
                 f"--rebuild` makes a new one, with the workspace rebuilt from the receipts. Lost: "

@@ -1,11 +1,14 @@
 """What a session was asked for. It is stored, so that `resume` goes on with the same options."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
+from geode_sandbox.config.kubernetes import BackendName
 from geode_sandbox.config.policy import Policy, load_policy
 from geode_sandbox.config.settings import load_settings
 from geode_sandbox.config.toml_files import validated
@@ -19,6 +22,8 @@ from geode_sandbox.tools.approvals import WAIT_SECONDS
 from geode_sandbox.tools.tool import FilledWord, Text, Word
 
 MAX_TASK = 1_000_000
+
+_BACKEND: ContextVar[str | None] = ContextVar("backend", default=None)
 
 Seconds = Annotated[float, Field(gt=0, lt=1e9)]
 
@@ -63,7 +68,7 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     """The names of its tools from Python, which are not stored, and whether each is personal."""
     budget: float | None = Field(None, gt=0, allow_inf_nan=False)
     max_turns: int | None = Field(None, ge=1)
-    backend: Literal["docker"] = "docker"
+    backend: BackendName = "docker"
     launch: Launch | None = None
     mcp_servers: Annotated[dict[str, str] | None, BeforeValidator(sealed_servers)] = None
     """Given as a table in the `mcpServers` shape, or as the path of such a file."""
@@ -98,11 +103,22 @@ class Options(BaseModel, frozen=True, extra="forbid"):
 
 def choose_options(**chosen: Any) -> Options:
     settings, chosen = load_settings(), given(chosen)
-    defaults = settings.model_dump(include={"image", "approval_timeout"})
+    defaults = settings.model_dump(include={"image", "backend", "approval_timeout"})
+    defaults |= given({"backend": _BACKEND.get()})
     # The configured judge's address goes only with that judge, and so only with its key.
     if not chosen.keys() & {"judge", "judge_model"} and chosen.get("mode") != "bench":
         defaults |= settings.model_dump(include={"judge", "judge_model", "judge_base_url"})
     return validated(Options, {**given(defaults), **chosen}, "The options")
+
+
+@contextmanager
+def running_on(backend: str | None) -> Iterator[None]:
+    """The default for all the sessions and jobs that a larger piece of work opens."""
+    token = _BACKEND.set(choose_options(backend=backend).backend)
+    try:
+        yield
+    finally:
+        _BACKEND.reset(token)
 
 
 def choose_policy(

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from geode_sandbox.cli.main import app
 from geode_sandbox.core.errors import EngineError
-from geode_sandbox.sandbox import recipe
+from geode_sandbox.sandbox import recipe, toolbox
 from tests.helpers import docker, gsb
 from tests.images import busybox, empty
 
@@ -20,6 +20,7 @@ def small(monkeypatch):
     """Two small images stand for ours, which take long to write out."""
     for name, tag in (("BASE", busybox()), ("TOOLBOX", empty())):
         monkeypatch.setattr(recipe, name, SimpleNamespace(name=name.lower(), tag=tag))
+    monkeypatch.setattr(toolbox, "guest_image", lambda *_: empty())
     return [busybox(), empty()]
 
 

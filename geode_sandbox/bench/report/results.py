@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from geode_sandbox.bench.job_folder import Job, Trial, read_job, read_tries
+from geode_sandbox.bench.shards import about_missing_shards
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.text import counted, one_line
 
@@ -67,7 +68,7 @@ class Results(NamedTuple):
         return sum(task.planned - len(task.attempts) for task in self.tasks.values())
 
     def warnings(self) -> list[str]:
-        found = []
+        found = about_missing_shards([job for _, job in self.jobs])
         if self.not_run:
             found.append(
                 f"{counted(self.not_run, 'trial')} of {self.subject} did not end, and neither mean "

@@ -134,7 +134,7 @@ def _say_goodbye(records: Records, view: Progress) -> None:
         steps[f"diff {record.id}"] = f"review {counted(len(unapplied), 'changed file')}"
         if record.repo:
             steps[f"apply {record.id}"] = "write the changes into the repo"
-    if record.container:
+    if record.options["keep"]:
         steps[f"chat --session {record.id}"] = "go on with this chat"
     width = max(map(len, steps), default=0)
     for command, purpose in steps.items():

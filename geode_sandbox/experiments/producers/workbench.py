@@ -16,8 +16,7 @@ from geode_sandbox.experiments.candidates import MAX_BUNDLE_BYTES, import_bundle
 from geode_sandbox.experiments.config import InContainer
 from geode_sandbox.experiments.repository import Repository
 from geode_sandbox.guest.places import PROGRAMS
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import find_image
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.workspace.patterns import Patterns
 from geode_sandbox.supervisor.options import choose_options, choose_policy
 from geode_sandbox.supervisor.session import Session
@@ -56,9 +55,9 @@ class Workbench:
         for name in settings.environment:
             if name not in os.environ:
                 self._emit(Notice(f"producer.environment: {name} is not set, and is left out."))
-        engine, image = connect(), choose_options(image=settings.image).image
+        chosen = choose_options(image=settings.image)
         try:
-            await engine.run(find_image, engine, image, reporter(self._emit))
+            await open_backend(chosen.backend).find_image(chosen.image, reporter(self._emit))
         except EngineError as error:
             raise UsageError(f"producer.image: {error}") from error
 

@@ -1,0 +1,1 @@
+"""What a Kubernetes pod needs beyond the guest itself."""

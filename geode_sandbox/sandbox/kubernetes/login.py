@@ -1,0 +1,55 @@
+"""Finds the cluster, and who we are there, in the places where kubectl looks."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+from kubernetes_asyncio.client import Configuration
+from kubernetes_asyncio.config import load_incluster_config, load_kube_config
+from kubernetes_asyncio.config.incluster_config import SERVICE_TOKEN_FILENAME
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.text import one_line
+
+
+class Login(NamedTuple):
+    configuration: Configuration
+    context: str | None
+    namespace: str
+
+
+async def log_in(context: str | None) -> Login:
+    named = os.environ.get("KUBECONFIG")
+    wanted = [os.path.expanduser(each) for each in (named or "~/.kube/config").split(os.pathsep)]
+    files, configuration = list(filter(os.path.exists, wanted)), Configuration()
+    token = Path(SERVICE_TOKEN_FILENAME)
+    if not files and (named or context or not token.exists()):
+        raise UsageError(
+            f"There is no kubeconfig at {' or '.join(wanted)}. Set KUBECONFIG to your cluster's "
+            "file, or use --backend docker."
+        )
+    try:
+        if not files:
+            load_incluster_config(configuration)
+            return Login(configuration, None, token.with_name("namespace").read_text().strip())
+        context = context or _current_context(files)
+        loader = await load_kube_config(os.pathsep.join(files), context, configuration)
+    except Exception as error:  # The client lets out whatever a file or a login plug-in causes.
+        # A parser's message quotes the file, which holds keys.
+        why = "it is not YAML" if isinstance(error, yaml.YAMLError) else one_line(str(error), 300)
+        raise UsageError(
+            f"The kubeconfig {' and '.join(files) or token} cannot be used: {why.rstrip('.')}. "
+            "Mend it until `kubectl get pods` works, and check kubernetes.context in config.toml."
+        ) from error
+    chosen = (loader.current_context or {}).get("context") or {}
+    return Login(configuration, context, chosen.get("namespace") or "default")
+
+
+def _current_context(files: list[str]) -> str:
+    """kubectl takes the first file's word. The client would take the last one's."""
+    for file in files:
+        content = yaml.safe_load(Path(file).read_bytes())
+        if isinstance(content, dict) and content.get("current-context"):
+            return str(content["current-context"])
+    raise ValueError("it has no current-context")

@@ -1,0 +1,107 @@
+"""A session's pod, from its making to its removal. Its files end when it does."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
+from typing import NoReturn
+
+from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.backend import Box, Condition
+from geode_sandbox.sandbox.channel import Channel
+from geode_sandbox.sandbox.kubernetes import status
+from geode_sandbox.sandbox.kubernetes.api import NOT_FOUND, Api, Json, Refused, Socket
+from geode_sandbox.sandbox.kubernetes.line import Line
+from geode_sandbox.sandbox.kubernetes.manifest import RELAY, RELAY_COMMAND
+from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
+
+Start = Callable[["Pod", Report], Awaitable[str]]
+"""Makes the pod and waits until it runs. Gives its image."""
+
+
+class Pod(Box):
+    def __init__(self, api: Api, identity: str, start: Start | None = None) -> None:
+        """Its id is NAMESPACE/NAME. With `start`, the cluster does not have it yet."""
+        self.id, self._api, self._start = identity, api, start
+        self.namespace, _, self.name = identity.partition("/")
+        self.path = f"/api/v1/namespaces/{self.namespace}/pods/{self.name}"
+        self.is_in_use = False
+        """This process has made it, and not removed it."""
+        self._ending = None if identity else "has ended"
+        self._line: Line | None = None
+
+    async def launch(self, report: Report, lease_seconds: float) -> Channel:
+        await self.start(report)
+        return await self.attach(lease_seconds)
+
+    async def start(self, report: Report) -> None:
+        start, self._start = self._start, None
+        if start is None:
+            raise EngineError("A pod that has ended cannot be started again.")
+        self.image = await start(self, report)
+
+    async def attach(self, lease_seconds: float) -> Channel:
+        if self._line:
+            await self._line.close()
+        self._line = Line(self._dial, self._find_ending, lease_seconds)
+        return await self._line.opened()
+
+    async def read(self) -> Json | None:
+        try:
+            return await self._api.call("GET", self.path)
+        except Refused as refusal:
+            if refusal.status != NOT_FOUND:
+                raise
+        return None
+
+    async def condition(self) -> Condition:
+        if self._line and self._line.has_given_up:
+            self._ending = self._ending or "was out of reach for its whole lease"
+        ending = await self._find_ending()
+        return (
+            Condition("gone", how=f"is gone: its pod {ending}") if ending else Condition("running")
+        )
+
+    async def stop(self) -> None:
+        await self.remove()
+
+    async def remove(self) -> None:
+        self.is_in_use = False
+        if self._line:
+            await self._line.close()
+        if self.id and not self._start:
+            try:
+                await self._api.call("DELETE", self.path)
+            except Refused as refusal:
+                if refusal.status != NOT_FOUND:
+                    raise
+        self._ending = self._ending or status.DELETED
+
+    def archive(self, path: str) -> NoReturn:
+        raise UsageError(
+            f"{path!r} cannot be copied from a pod in this way. While its session is open, "
+            "`session.download` can fetch it."
+        )
+
+    async def commit(self, labels: dict[str, str], name: str = "") -> NoReturn:
+        _no_copies()
+
+    async def volumes(self) -> NoReturn:
+        _no_copies()
+
+    async def copy_volumes_to(self, other: Box) -> NoReturn:
+        _no_copies()
+
+    def _dial(self, name: str) -> AbstractAsyncContextManager[Socket]:
+        return self._api.execute(self.path, RELAY, [*RELAY_COMMAND, "join", name])
+
+    async def _find_ending(self) -> str | None:
+        if not self._ending:
+            pod = await self.read()
+            self._ending = status.ending(pod) if pod else status.DELETED
+            if pod and pod["metadata"]["annotations"][TOOLBOX_LABEL] != toolbox_name():
+                self._ending = "was made by another version"
+        return self._ending
+
+
+def _no_copies() -> NoReturn:
+    raise UsageError("A pod cannot be copied. Use --backend docker.")

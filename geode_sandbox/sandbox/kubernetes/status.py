@@ -1,0 +1,98 @@
+"""What a pod's status means for its session. No I/O."""
+
+from geode_sandbox.core.errors import EngineError, GeodeError, UsageError
+from geode_sandbox.core.text import one_line
+from geode_sandbox.guest.pod.preparing import NETWORK_IS_OPEN
+from geode_sandbox.sandbox.delivery import OUR_PREFIX
+from geode_sandbox.sandbox.kubernetes.api import Json
+from geode_sandbox.sandbox.kubernetes.manifest import INIT, MAIN
+
+DELETED = "was deleted"
+
+_NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
+_BAD_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+def running_image(pod: Json) -> str | None:
+    """The id of the session's image, once all of the pod's containers run."""
+    states = {each["name"]: each for each in pod["status"].get("containerStatuses") or ()}
+    if states and all("running" in each["state"] for each in states.values()):
+        return str(states[MAIN]["imageID"])
+    return None
+
+
+def ending(pod: Json) -> str | None:
+    """What became of it, as in "The pod …", if it is over."""
+    status = pod["status"]
+    disruption = _condition(pod, "DisruptionTarget", "True")
+    if pod["metadata"].get("deletionTimestamp"):
+        return f"was evicted ({_said(disruption)})" if disruption else DELETED
+    if status.get("reason") and status.get("phase") == "Failed":
+        verb = "was evicted" if status["reason"] == "Evicted" else "was ended by its node"
+        return f"{verb} ({_said(status)})"
+    ended = {
+        name: end for name, end in _states(pod, "terminated") if name != INIT or end["exitCode"]
+    }
+    if any(end.get("reason") == "OOMKilled" for end in ended.values()):
+        return "was killed as a whole for using too much memory"
+    for name, end in ended.items():
+        if end["exitCode"]:
+            # A root workload can write the message of its own container.
+            is_ours = name != MAIN or end.get("reason") == "StartError"
+            words = (end.get("message") or "").strip().rpartition("\n")[2] if is_ours else ""
+            detail = f": {one_line(words, 300)}" if words else ""
+            return f"ended (its container {name} exited with code {end['exitCode']}{detail})"
+    if ended or status.get("phase") in ("Failed", "Succeeded"):
+        return "has ended, as it does after a silent lease"
+    return None
+
+
+def obstacle(pod: Json, our_images: set[str]) -> GeodeError | None:
+    """Why a new pod will never run."""
+    for name, end in _states(pod, "terminated"):
+        if name == INIT and end["exitCode"] == NETWORK_IS_OPEN:
+            return UsageError(
+                "Nothing was run, because the pod's network is not closed: it reached the "
+                f"cluster's API server at {one_line(end.get('message', ''), 80)}. Let its init "
+                "container have NET_ADMIN, as deploy/kubernetes/namespace.yaml does, or apply "
+                "network-policy.yaml on a cluster that enforces it."
+            )
+    images = {
+        c["name"]: c["image"] for c in pod["spec"]["initContainers"] + pod["spec"]["containers"]
+    }
+    for name, wait in _states(pod, "waiting"):
+        # The kubelet holds back pulls that come too fast, and tries them again.
+        if wait.get("reason") in _NO_IMAGE and "QPS" not in wait.get("message", ""):
+            remedy = "Check the name, and kubernetes.pull_secrets in config.toml."
+            if images[name] in our_images:
+                remedy = (
+                    "Run `geode-sandbox images push REPOSITORY` and set kubernetes.registry in "
+                    "config.toml, or load the file of `geode-sandbox images save` into the nodes."
+                )
+            elif images[name].startswith(OUR_PREFIX):
+                remedy = "Give --image-registry, or set kubernetes.registry in config.toml."
+            return UsageError(f"The cluster cannot pull {images[name]}. {remedy}\n{_said(wait)}")
+        if wait.get("reason") in _BAD_CONTAINER:
+            return EngineError(f"The pod could not start: {_said(wait)}. Check the image.")
+    if how := ending(pod):
+        return EngineError(f"The pod {how} before the session began. Try again.")
+    return None
+
+
+def unscheduled(pod: Json) -> str | None:
+    condition = _condition(pod, "PodScheduled", "False")
+    return _said(condition) if condition else None
+
+
+def _states(pod: Json, kind: str) -> list[tuple[str, Json]]:
+    lists = (pod["status"].get(key) or () for key in ("initContainerStatuses", "containerStatuses"))
+    return [(c["name"], c["state"][kind]) for each in lists for c in each if kind in c["state"]]
+
+
+def _condition(pod: Json, kind: str, value: str) -> Json | None:
+    conditions = pod["status"].get("conditions") or ()
+    return next((c for c in conditions if (c["type"], c["status"]) == (kind, value)), None)
+
+
+def _said(part: Json) -> str:
+    return one_line(part.get("message") or part.get("reason") or "no reason", 500).rstrip(". ")
