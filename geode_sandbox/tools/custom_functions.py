@@ -65,8 +65,14 @@ class Function:
         # Without bash, a module written to the workspace or the home would be a way to run code.
         flags = ["-B"] if allows_bash(policy) else ["-B", "-I"]
         argv = [f"{PROGRAMS}/bash", "-c", _CHOOSE, _RUNNER, *flags]
-        job = {"name": self.name, "source": self._source, "arguments": self._defaults | given}
+        arguments = self._defaults | json.loads(json.dumps(given), parse_float=_number)
+        job = {"name": self.name, "source": self._source, "arguments": arguments}
         return {"argv": argv, "script": True}, job
+
+
+def _number(written: str) -> float:
+    """JSON Schema takes 2.0 for an integer, and `range` does not."""
+    return int(written.removesuffix(".0")) if written.endswith(".0") else float(written)
 
 
 def _source(function: Callable[..., Any]) -> str:

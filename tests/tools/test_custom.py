@@ -95,6 +95,7 @@ async def test_a_function_runs_in_the_container_under_its_effect(own):
     read = await own.call("count", path="custom-mark", unit="words")
     assert (read.output, read.receipt) == ('{"words": 2, "é": null}', None)
     assert (await own.call("mark", name="other", json=None)).status == "ok"
+    assert (await own.call("count", path="other", most=1.0)).output.startswith('{"lines": 1,')
 
 
 @in_the_shared_loop
