@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from geode_sandbox.agent import telling
 from geode_sandbox.agent.conversation import Conversation
-from geode_sandbox.core.messages import AssistantMessage, ToolResults
+from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResults
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.store.receipts import ReceiptLog
 from geode_sandbox.tools.call import Call
@@ -12,46 +12,57 @@ from geode_sandbox.tools.executor import Executor
 from geode_sandbox.tools.plan import Plan
 
 
-def open_batch(
-    conversation: Conversation, plan: Plan, step: int, child: int | None = None
-) -> list[Call]:
-    """The last message's calls, each under its operation id."""
-    state, message = conversation.state, conversation.messages[-1]
-    assert isinstance(message, AssistantMessage)
+def open_batch(conversation: Conversation, plan: Plan, step: int, child: int | None) -> list[Call]:
     return [
         Call(c.name, c.arguments, plan, operation, step, c.id, c.problem, child, c.caution)
-        for c, operation in zip(message.calls, state.pending, strict=True)
+        for c, operation in _pending(conversation)
     ]
 
 
 def close_batch(conversation: Conversation, results: list[CallResult]) -> None:
     """Give each pending call its one result, in call order."""
-    message = conversation.messages[-1]
-    assert isinstance(message, AssistantMessage)
-    answers = (telling.tool_result(*pair) for pair in zip(message.calls, results, strict=True))
+    calls = (call for call, _ in _pending(conversation))
+    answers = (telling.tool_result(*pair) for pair in zip(calls, results, strict=True))
     conversation.messages.append(ToolResults(results=tuple(answers)))
     conversation.state.pending = []
 
 
 async def catch_up(
-    conversation: Conversation, executor: Executor, plan: Plan, between_calls: list[str]
+    conversation: Conversation, executor: Executor, between_calls: list[str]
 ) -> None:
     """Close an unfinished batch from its receipts, and tell of all others since the checkpoint."""
     state, log = conversation.state, executor.recorder.log
-    unseen = {receipt.operation: receipt for receipt in log.closed(state.receipts_told)}
-    if state.pending:
-        results = []
-        for call in open_batch(conversation, plan, state.replies):
-            if receipt := unseen.pop(call.operation, None):
-                result = await executor.recalled(call, receipt)
-                notes = [telling.INTERRUPTED] if receipt.state == "committed" else []
-                results.append(replace(result, notes=[*notes, *result.notes]))
-            else:
-                results.append(telling.no_result(call.name))
+    count = log.count
+    unseen = {
+        each.operation: each
+        for each in log.closed(state.receipts_told)
+        if each.notes or each.operation in state.pending
+    }
+    results = []
+    for call, operation in _pending(conversation):
+        if receipt := unseen.pop(operation, None):
+            result = await executor.recalled(receipt)
+            notes = [telling.INTERRUPTED] if receipt.state == "committed" else []
+            results.append(replace(result, notes=[*notes, *result.notes]))
+        else:
+            results.append(telling.no_result(call.name))
+    latest = list(unseen.values())[-telling.MAX_RECEIPTS :]
+    told = [await executor.screen.retold(each) for each in latest]
+    # No await from here on, or a cancel would have the same things told twice.
+    if results:
         close_batch(conversation, results)
-    if news := telling.news(unseen.values(), between_calls):
+    if news := telling.news(told, len(unseen) - len(told), between_calls):
         conversation.say(news)
-    state.receipts_told = log.count
+    state.receipts_told = count
+
+
+def _pending(conversation: Conversation) -> list[tuple[ToolCall, str]]:
+    """The last message's calls, each with its operation id, until their results are in."""
+    if not (operations := conversation.state.pending):
+        return []
+    message = conversation.messages[-1]
+    assert isinstance(message, AssistantMessage)
+    return list(zip(message.calls, operations, strict=True))
 
 
 def was_settled(conversation: Conversation, log: ReceiptLog) -> bool:
@@ -62,9 +73,9 @@ def was_settled(conversation: Conversation, log: ReceiptLog) -> bool:
     return any(receipt.tool == "settle" for receipt in log.closed(state.receipts_told))
 
 
-async def up_to_date(executor: Executor, call: Call, result: CallResult) -> CallResult:
+async def up_to_date(executor: Executor, result: CallResult) -> CallResult:
     """An outcome that could not be had or stored at first may be on record by now."""
     receipt = result.receipt
     if result.status == "uncertain" and receipt and receipt.state != "dispatched" and result.output:
-        return await executor.recalled(call, receipt)
+        return await executor.recalled(receipt)
     return result

@@ -2,23 +2,28 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from geode_sandbox.agent.asking import Asker
-from geode_sandbox.agent.conversation import CHARACTERS_PER_TOKEN, Conversation, tokens_in
-from geode_sandbox.agent.prompt import guides_in
+from geode_sandbox.agent.conversation import (
+    CHARACTERS_PER_TOKEN,
+    Conversation,
+    lengths_in,
+    tokens_in,
+)
+from geode_sandbox.agent.prompt import AS_DATA, guides_in
+from geode_sandbox.agent.sizes import Sizes, fair_share, reply_tokens
 from geode_sandbox.core.events import Notice, Working
 from geode_sandbox.core.messages import AssistantMessage, Message, ToolResults, UserMessage
 from geode_sandbox.core.text import cut, labelled
 from geode_sandbox.hooks.chain import Hooks
-from geode_sandbox.models.base import DEFAULT_OUTPUT_TOKENS, Model, ModelError, Request
+from geode_sandbox.models.base import Model, ModelError, Request
 from geode_sandbox.store.receipts import ReceiptLog
 
-_MOST_TOKENS = 200_000
-_CRITICAL_SHARE = 0.9
 _FEWEST_KEPT = 3
 _SHORTEST_FIELD = 400
 _LONGEST_FIELD = 8000
+_FRAME = 60
+"""Characters for a field's label, and for the label of a cut in it."""
 
 _INSTRUCTIONS = """\
 You summarise the earlier part of an agent's conversation, so that the agent can carry on with \
@@ -34,24 +39,6 @@ _NO_SUMMARY = (
 )
 
 
-class Sizes(NamedTuple):
-    """In tokens, apart from `keep`."""
-
-    compact_at: int
-    critical_at: int
-    keep: int
-    summary: int
-
-    @classmethod
-    def of(cls, window: int) -> "Sizes":
-        room = window - min(DEFAULT_OUTPUT_TOKENS, window // 4)
-        share, keep = (
-            (0.5, 5) if window <= 256_000 else (0.7, 8) if window <= 512_000 else (0.8, 10)
-        )
-        summary = min(max(2000, min(window // 20, 12_000)), room // 8)
-        return cls(min(int(share * room), _MOST_TOKENS), int(_CRITICAL_SHARE * room), keep, summary)
-
-
 @dataclass
 class Compactor:
     conversation: Conversation
@@ -61,15 +48,12 @@ class Compactor:
     log: ReceiptLog
     refreeze: Callable[[], None]
     """Builds the system prompt anew, which only a compaction may do."""
-    _retry_at: int = 0
 
     async def fit(self) -> None:
-        tokens, sizes = self.conversation.tokens(), self._sizes
-        is_critical = tokens >= sizes.critical_at
-        if is_critical or tokens >= max(sizes.compact_at, self._retry_at):
-            await self.compact(sizes.keep, is_critical, room=sizes.compact_at // 2)
-            # Where it failed or freed little, it is not tried again at every round.
-            self._retry_at = self.conversation.tokens() + sizes.compact_at // 8
+        conversation, sizes = self.conversation, self._sizes
+        if (tokens := conversation.tokens()) >= sizes.due_at(conversation.state.window.floor):
+            await self.compact(is_critical=tokens >= sizes.critical_at)
+            conversation.state.window.floor = conversation.tokens()
 
     async def recover(self, attempt: int) -> None:
         """After the provider has refused a request as too long."""
@@ -93,7 +77,10 @@ class Compactor:
         chosen = answers.rewritten.get("keep_recent")
         start = self._cut_point(chosen or keep, room if is_critical or not chosen else before)
         opening = conversation.state.window.opening
-        if start > conversation.state.window.start:
+        # An opening can hold a huge prompt, which need not stay once there is a newer one.
+        is_stale = conversation.state.turn.prompt_at >= start
+        is_bulky = len(opening) > (room + self._sizes.summary) * CHARACTERS_PER_TOKEN
+        if start > conversation.state.window.start or (is_stale and is_bulky):
             summary = await self._summarise(start, room)
             if summary is None and not is_critical:
                 return False
@@ -102,6 +89,7 @@ class Compactor:
             return False
         self.refreeze()
         conversation.move_window(opening, start, self._clip(start, room) if is_critical else None)
+        conversation.state.window.floor = conversation.tokens()
         conversation.save()
         facts = {"tokens_before": before, "tokens_after": conversation.tokens()}
         journal.note("context_compacted", **facts)
@@ -114,55 +102,57 @@ class Compactor:
         return Sizes.of(self.model.context_window)
 
     def _cut_point(self, keep: int, room: int) -> int:
-        """Never between a call and its result. At least the last round stays."""
-        messages, first = self.conversation.messages, self.conversation.state.window.start
+        """Never between a call and its result. The last round stays, or else a newer prompt."""
+        messages, state = self.conversation.messages, self.conversation.state
+        first = state.window.start
         points = [at for at in range(first, len(messages)) if messages[at].role != "tool"]
         start = max((at for at in points if at <= len(messages) - keep), default=first)
-        last_round = max((at for at in points if messages[at].role == "assistant"), default=start)
-        fitting = (at for at in points if at >= start and tokens_in(messages[at:]) <= room)
-        return min(next(fitting, last_round), max(start, last_round))
+        replies = (at for at in points if messages[at].role == "assistant")
+        last = max(start, state.turn.prompt_at, *replies)
+        fitting = (at for at in points if start <= at < last and tokens_in(messages[at:]) <= room)
+        return next(fitting, last)
 
     def _clip(self, start: int, room: int) -> int | None:
         """One round alone can be too large for the window."""
-        kept = self.conversation.messages[start:]
-        results = sum(len(each.results) for each in kept if isinstance(each, ToolResults))
-        if not results or tokens_in(kept) <= room:
+        kept = [each for each in self.conversation.messages[start:] if each.role != "user"]
+        if tokens_in(kept) <= room:
             return None
-        return max(_SHORTEST_FIELD, room * CHARACTERS_PER_TOKEN // results)
+        return max(_SHORTEST_FIELD, fair_share(lengths_in(kept), room * CHARACTERS_PER_TOKEN))
 
     async def _summarise(self, end: int, room: int) -> str | None:
         window, tokens = self.conversation.state.window, self._sizes.summary
         if self.model.name.startswith("replay/"):
             return _NO_SUMMARY  # It has only the turn's own replies.
-        fields = list(_transcript(self.conversation.storable(window.start, end)))
-        characters = 2 * room * CHARACTERS_PER_TOKEN
-        each = max(_SHORTEST_FIELD, min(characters // len(fields), _LONGEST_FIELD))
-        transcript = cut("\n\n".join(cut(field, each) for field in fields), characters)
-        text = labelled("conversation", f"{window.opening}\n\n{transcript}".strip())
+        characters = max(2 * room, tokens) * CHARACTERS_PER_TOKEN
+        earlier = cut(window.opening, max(characters // 2, 2 * tokens * CHARACTERS_PER_TOKEN))
+        transcript = _transcript(self.conversation.storable(window.start, end), characters)
+        text = labelled("conversation", f"{earlier}\n\n{transcript}".strip())
         system = _INSTRUCTIONS.format(words=tokens // 2)
         self.asker.emit(Working("Summarising the conversation"))
+        limit = reply_tokens(self.model.context_window)
+        request = Request(system, [UserMessage(text=text)], max_output_tokens=limit, effort="low")
         try:
-            request = Request(system, [UserMessage(text=text)], effort="low")
             reply = await self.asker.ask(self.model, request, "summary")
         except ModelError as error:
-            self.asker.emit(Notice(f"The conversation could not be summarised. {error}"))
-            return None
-        if reply.stop != "end":
-            return None
-        return cut(reply.message.text, tokens * CHARACTERS_PER_TOKEN)
+            problem = str(error)
+        else:
+            if reply.stop == "end":
+                return cut(reply.message.text, tokens * CHARACTERS_PER_TOKEN)
+            problem = f"The reply ended as `{reply.stop}`."
+        self.asker.emit(Notice(f"The conversation could not be summarised. {problem}"))
+        return None
 
     def _opening(self, summary: str | None, start: int) -> str:
-        state, messages = self.conversation.state, self.conversation.messages
+        conversation, state = self.conversation, self.conversation.state
         if summary is None:
             earlier = state.window.opening.partition("</summary>")[0].partition("<summary>")[2]
             summary = f"{earlier.replace(_NO_SUMMARY, '').strip()}\n\n{_NO_SUMMARY}".strip()
         parts = ["The conversation so far was too long to keep.", labelled("summary", summary)]
-        guides = guides_in(messages[:start])
+        guides = guides_in(conversation.storable(0, start))
         if tokens_in(guides) <= self._sizes.compact_at // 8:
             parts += (guide.text for guide in guides)
-        prompt = messages[state.turn.prompt_at]
-        if state.turn.prompt_at < start and isinstance(prompt, UserMessage):
-            parts.append(f"The user's latest request, word for word:\n{prompt.text}")
+        if state.turn.prompt_at < start:
+            parts.append(f"The user's latest request, word for word:\n{conversation.prompt()}")
         if state.tasks.tasks:
             parts.append(labelled("plan", str(state.tasks)))
         parts += (
@@ -173,11 +163,24 @@ class Compactor:
         return "\n\n".join(parts)
 
 
-def _transcript(messages: Iterable[Message]) -> Iterator[str]:
+def _transcript(messages: Iterable[Message], characters: int) -> str:
+    """What the user said holds the task, so it is cut last."""
+    fields = list(_fields(messages))
+    said = [len(text) for label, text in fields if label == "user"]
+    for_user = max(_SHORTEST_FIELD, fair_share(said, characters // 2))
+    left = characters - sum(min(length, for_user) for length in said) - _FRAME * len(fields)
+    others = (len(text) for label, text in fields if label != "user")
+    each = max(_SHORTEST_FIELD, min(fair_share(others, left), _LONGEST_FIELD))
+    blocks = (labelled(k, cut(text, for_user if k == "user" else each)) for k, text in fields)
+    return cut("\n\n".join(blocks), characters)
+
+
+def _fields(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
     for message in messages:
         if isinstance(message, ToolResults):
-            yield from (labelled("result", result.text) for result in message.results)
-            continue
-        yield labelled(message.role, message.text)
+            yield from (("result", result.text) for result in message.results)
+        elif message.text:
+            # It came as a message, but no user wrote it.
+            yield AS_DATA if guides_in([message]) else message.role, message.text
         if isinstance(message, AssistantMessage):
-            yield from (labelled("call", f"{c.name} {c.arguments}") for c in message.calls)
+            yield from (("call", f"{call.name} {call.arguments}") for call in message.calls)

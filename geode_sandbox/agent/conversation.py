@@ -1,8 +1,9 @@
 """A conversation: its whole history, the part of it that the model is sent, and its checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from geode_sandbox.agent.state import LoopState, Window
 from geode_sandbox.core.errors import StorageError
@@ -21,24 +22,20 @@ from geode_sandbox.store.journal import Journal
 
 CHARACTERS_PER_TOKEN = 3
 _IMAGE_TOKENS = 1600
+_ON_DISK = UserMessage(text="")
+_MESSAGE = TypeAdapter[Message](Message, config={"defer_build": True})
 
 
 class Conversation:
     def __init__(self, checkpoints: Checkpoints, journal: Journal) -> None:
-        self.state = LoopState()
-        self.messages: list[Message] = []
         self.checkpoints, self.journal = checkpoints, journal
         self.personal: set[str] = set()
         """The ids of the calls whose arguments and results stay in memory."""
-        if stored := checkpoints.load():
-            try:
-                self.state = LoopState.model_validate(stored[0])
-                self.messages = TypeAdapter(list[Message]).validate_python(stored[1])
-            except ValidationError as error:
-                raise StorageError(
-                    "The session's checkpoint is damaged, and was left as it is. "
-                    "`diff` and `apply` still give its changes."
-                ) from error
+        with _soundly():
+            self.state = LoopState.model_validate(checkpoints.loop_state() or {})
+        self._on_disk_before = start = self.state.window.start
+        self.messages: list[Message] = [*[_ON_DISK] * start, *self._read(start)]
+        """Before the window's start it only holds places. `storable` gives those messages."""
         self._saved = len(self.messages)
         self._kept: list[Message] | None = None
 
@@ -50,11 +47,22 @@ class Conversation:
         new = [message.model_dump() for message in self.storable(self._saved)]
         self.checkpoints.save(self.state.model_dump(), self._saved, new)
         self._saved = len(self.messages)
+        left_behind = slice(self._on_disk_before, self.state.window.start)
+        self.messages[left_behind] = [_ON_DISK] * (left_behind.stop - left_behind.start)
+        self._on_disk_before = left_behind.stop
 
     def storable(self, start: int, end: int | None = None) -> Iterator[Message]:
-        """The messages with a marker in place of personal data."""
-        for message in self.messages[start:end]:
+        """Any of the messages, with a marker in place of personal data."""
+        end = len(self.messages) if end is None else end
+        if start < self._on_disk_before:
+            yield from self._read(start, min(end, self._on_disk_before))
+        for message in self.messages[max(start, self._on_disk_before) : end]:
             yield _without_personal(message, self.personal) if self.personal else message
+
+    def prompt(self) -> str:
+        """The latest one."""
+        at = self.state.turn.prompt_at
+        return "".join(m.text for m in self.storable(at, at + 1) if isinstance(m, UserMessage))
 
     def visible(self) -> list[Message]:
         """Until the window moves, each answer extends the last with the very same objects."""
@@ -82,36 +90,69 @@ class Conversation:
         return window.tokens
 
     def add_reply(self, message: AssistantMessage, usage: Usage | None) -> None:
+        window = self.state.window
+        if usage and not window.is_measured:
+            window.floor, window.is_measured = max(window.floor, usage.input_tokens), True
         self.messages.append(message)
         if usage:
-            self.state.window.tokens = usage.input_tokens + usage.output_tokens
-            self.state.window.counted = len(self.messages)
+            window.tokens = usage.input_tokens + usage.output_tokens
+            window.counted = len(self.messages)
+
+    def _read(self, *span: int) -> Iterator[Message]:
+        with _soundly():
+            yield from map(_MESSAGE.validate_python, self.checkpoints.messages(*span))
 
 
-def tokens_in(messages: Iterable[Message]) -> int:
-    characters = images = 0
+@contextmanager
+def _soundly() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        raise StorageError(
+            "The session's checkpoint is damaged, and was left as it is. "
+            "`diff` and `apply` still give its changes."
+        ) from error
+
+
+def tokens_in(messages: Sequence[Message]) -> int:
+    results = (r for each in messages if isinstance(each, ToolResults) for r in each.results)
+    images = sum(len(result.images) for result in results)
+    return sum(lengths_in(messages)) // CHARACTERS_PER_TOKEN + images * _IMAGE_TOKENS
+
+
+def lengths_in(messages: Iterable[Message]) -> Iterator[int]:
+    """In characters, of each text, call and result."""
     for message in messages:
         if isinstance(message, ToolResults):
-            characters += sum(len(result.text) for result in message.results)
-            images += sum(len(result.images) for result in message.results)
+            yield from (len(result.text) for result in message.results)
         else:
-            characters += len(message.text)
+            yield len(message.text)
         if isinstance(message, AssistantMessage):
-            characters += sum(len(str(call.arguments)) for call in message.calls)
-    return characters // CHARACTERS_PER_TOKEN + images * _IMAGE_TOKENS
+            yield from (len(str(call.arguments)) for call in message.calls)
 
 
 def _plain(message: Message, clip: int | None) -> Message:
-    if isinstance(message, AssistantMessage):
-        return message.without_reasoning()
-    if isinstance(message, UserMessage) or clip is None:
+    if isinstance(message, UserMessage):
         return message
+    if clip is None:
+        return message.without_reasoning() if isinstance(message, AssistantMessage) else message
+    if isinstance(message, AssistantMessage):
+        calls = (
+            each.model_copy(update={"arguments": _clipped(each.arguments, clip)})
+            for each in message.calls
+        )
+        return AssistantMessage(text=cut(message.text, clip), calls=tuple(calls))
     results = (each.model_copy(update={"text": cut(each.text, clip)}) for each in message.results)
     return ToolResults(results=tuple(results))
 
 
+def _clipped(arguments: dict[str, JsonValue], clip: int) -> dict[str, JsonValue]:
+    return {k: cut(str(v), clip) if len(str(v)) > clip else v for k, v in arguments.items()}
+
+
 def _without_personal(message: Message, ids: set[str]) -> Message:
-    if isinstance(message, AssistantMessage) and any(call.id in ids for call in message.calls):
+    """Reasoning goes too: it may quote the data, and was signed over a history that had it."""
+    if isinstance(message, AssistantMessage):
         marked = {"arguments": PERSONAL_ARGUMENTS}
         calls = (
             each.model_copy(update=marked) if each.id in ids else each for each in message.calls

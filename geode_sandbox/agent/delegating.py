@@ -85,13 +85,11 @@ async def _run_child(parent: Turn, number: int, assignment: Assignment, model: M
     await hooks.run("SubagentStop", **facts, status=status, answer=turn.answer)
     log = parent.executor.recorder.log
     own = [each for each in log.closed(turn.receipts_before) if each.child == number]
+    listed = [await parent.executor.screen.retold(each) for each in own[-_OPERATIONS_LISTED:]]
     lines = [
         f"Helper {number}: {status}, after {counted(turn.rounds, 'round')} "
         f"({purse.usage.input_tokens} tokens in, {purse.usage.output_tokens} out).",
-        *(
-            f"[Operation {r.operation}, {r.tool}. {' '.join(r.notes)}]"
-            for r in own[-_OPERATIONS_LISTED:]
-        ),
+        *(f"[Operation {r.operation}, {r.tool}. {' '.join(r.notes)}]" for r in listed),
         *filter(None, [turn.error, turn.answer]),
     ]
     return Report(status, "\n".join(lines))

@@ -2,53 +2,69 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from geode_sandbox.agent.conversation import Conversation
+from geode_sandbox.agent.sizes import fair_share
 from geode_sandbox.core.messages import (
     AssistantMessage,
     Message,
     ToolCall,
     ToolResult,
     ToolResults,
-    UserMessage,
 )
-from geode_sandbox.core.receipts import PERSONAL, Receipt
+from geode_sandbox.core.receipts import PERSONAL_ARGUMENTS, Receipt
 from geode_sandbox.core.text import cut, gist, labelled
-from geode_sandbox.store.receipts import ReceiptLog
+from geode_sandbox.tools.executor import Executor
 
 _REQUEST = 4000
 _CALLS = 12
 _ALL_CALLS = 16_000
 _FIELD = 6000
 _RECEIPTS = 8000
+_LISTED_RECEIPTS = 80
 _ANSWER = 16_000
+_LOOK_BACK = 20
 _ANY_LABEL = re.compile(r"<(?=[\s/]{0,9}untrusted_)", re.IGNORECASE)
 
 
 class Evidence(NamedTuple):
-    text: str
+    blocks: dict[str, str]
     has_images: bool
     is_personal: bool
 
+    def text(self, characters: int) -> str:
+        """For a judge with a small window, the longest blocks are cut further."""
+        share = fair_share(map(len, self.blocks.values()), characters)
+        return "\n\n".join(_block(k, cut(text, share)) for k, text in self.blocks.items() if text)
 
-def gather(conversation: Conversation, log: ReceiptLog, answer: str) -> Evidence:
-    turn = conversation.state.turn
-    prompt, *messages = conversation.storable(turn.prompt_at)
-    pairs = _pairs(messages)
-    receipts = list(log.closed(turn.receipts_before))
+
+async def gather(conversation: Conversation, executor: Executor, answer: str) -> Evidence:
+    turn, log = conversation.state.turn, executor.recorder.log
+    pairs: deque[tuple[ToolCall, ToolResult]] = deque(maxlen=_CALLS)
+    receipts: deque[Receipt] = deque(maxlen=_LISTED_RECEIPTS)
+    calls, is_personal = 0, False
+    for call, result in _pairs(conversation.storable(turn.prompt_at)):
+        pairs.append((call, result))
+        calls, is_personal = calls + 1, is_personal or call.arguments == PERSONAL_ARGUMENTS
+    for receipt in log.closed(turn.receipts_before):
+        is_personal |= receipt.is_personal
+        if receipt.notes or receipt.number > log.count - _CALLS:
+            receipts.append(receipt)
+    lines = [_receipt(await executor.screen.retold(each)) for each in receipts]
+    if unlisted := log.count - turn.receipts_before - len(lines):
+        lines.insert(0, f"[{unlisted} other receipts are not shown.]")
     blocks = {
         "earlier_context": cut(_earlier(conversation), _REQUEST),
-        "request": cut(prompt.text if isinstance(prompt, UserMessage) else "", _REQUEST),
-        "calls": _calls(pairs),
-        "receipts": cut("\n".join(map(_receipt, receipts)), _RECEIPTS) or "Nothing was changed.",
+        "request": cut(conversation.prompt(), _REQUEST),
+        "calls": _calls(list(pairs), calls - len(pairs)),
+        "receipts": cut("\n".join(lines), _RECEIPTS) or "Nothing was changed.",
         "answer": cut(answer, _ANSWER),
     }
-    text = "\n\n".join(_block(name, text) for name, text in blocks.items() if text)
-    has_images = any(result.images for _, result in pairs[-_CALLS:])
-    is_personal = any(result.text == PERSONAL for _, result in pairs)
-    return Evidence(text, has_images, is_personal or any(each.is_personal for each in receipts))
+    return Evidence(blocks, any(result.images for _, result in pairs), is_personal)
 
 
 def _block(name: str, text: str) -> str:
@@ -58,20 +74,21 @@ def _block(name: str, text: str) -> str:
 
 def _earlier(conversation: Conversation) -> str:
     """A request such as "yes, do that" means nothing without the answer before it."""
-    before = reversed(conversation.messages[: conversation.state.turn.prompt_at])
+    at = conversation.state.turn.prompt_at
+    before = reversed(list(conversation.storable(max(0, at - _LOOK_BACK), at)))
     return next((each.text for each in before if isinstance(each, AssistantMessage)), "")
 
 
-def _pairs(messages: Sequence[Message]) -> list[tuple[ToolCall, ToolResult]]:
-    calls = (c for each in messages if isinstance(each, AssistantMessage) for c in each.calls)
-    results = (r for each in messages if isinstance(each, ToolResults) for r in each.results)
-    return list(zip(calls, results, strict=False))
+def _pairs(messages: Iterable[Message]) -> Iterator[tuple[ToolCall, ToolResult]]:
+    for asked, answered in pairwise(messages):
+        if isinstance(asked, AssistantMessage) and isinstance(answered, ToolResults):
+            yield from zip(asked.calls, answered.results, strict=True)
 
 
-def _calls(pairs: list[tuple[ToolCall, ToolResult]]) -> str:
+def _calls(latest: list[tuple[ToolCall, ToolResult]], earlier: int) -> str:
     """The latest get the most room, since they hold the final checks."""
     shown: list[str] = []
-    room, latest = _ALL_CALLS, pairs[-_CALLS:]
+    room = _ALL_CALLS
     for waiting, (call, result) in reversed(list(enumerate(latest))):
         share = min(_FIELD, max(200, (room - 500 * waiting) // 2))
         arguments = cut(json.dumps(call.arguments, ensure_ascii=False), share // 2)
@@ -79,8 +96,8 @@ def _calls(pairs: list[tuple[ToolCall, ToolResult]]) -> str:
         outcome = labelled("failure" if result.is_error else "result", text)
         shown.insert(0, f"{labelled('call', f'{call.name} {arguments}')}\n{outcome}")
         room -= len(shown[0])
-    if len(pairs) > _CALLS:
-        shown.insert(0, f"[{len(pairs) - _CALLS} earlier calls are not shown.]")
+    if earlier:
+        shown.insert(0, f"[{earlier} earlier calls are not shown.]")
     return cut("\n".join(shown), _ALL_CALLS) or "No tool was called."
 
 

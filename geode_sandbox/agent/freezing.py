@@ -23,5 +23,5 @@ def keep_current(conversation: Conversation, briefing: Briefing, plan: Plan, mod
         freeze(conversation, briefing)
         conversation.move_window(window.opening, window.start, window.clip)
     elif news := [fact for fact in briefing.facts() if fact not in state.facts]:
-        state.facts = briefing.facts()
+        state.facts, window.floor = briefing.facts(), 0  # The window may be a smaller one.
         conversation.say(" ".join(news))

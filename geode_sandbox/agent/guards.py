@@ -1,6 +1,7 @@
 """Noticing that the model is going round in circles."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 
 from pydantic import BaseModel
@@ -13,6 +14,8 @@ from geode_sandbox.core.results import CallResult
 _FAILED_ROUNDS = 3
 _REPEATS = 5
 _POLLING_SECONDS = 5
+# It is never stored, so a saved hash of a personal call cannot be matched against guesses.
+_SALT = os.urandom(16).hex()
 
 
 class Streak(BaseModel):
@@ -27,6 +30,7 @@ class Streak(BaseModel):
 
 class Guards(BaseModel):
     failed_rounds: int = 0
+    pauses: int = 0
     same_failure: Streak = Streak()
     same_call: Streak = Streak()
     same_success: Streak = Streak()
@@ -35,14 +39,26 @@ class Guards(BaseModel):
     def is_failing(self) -> bool:
         return self.failed_rounds >= _FAILED_ROUNDS
 
+    def observe_pause(self) -> None:
+        """A reply that only asks to be sent back."""
+        self.pauses += 1
+        if self.pauses >= _REPEATS:
+            error = f"The model paused {_REPEATS} times, with no call and no answer."
+            raise Ending("repeated_success_no_progress", error)
+
     def observe(
-        self, calls: Sequence[ToolCall], results: Sequence[CallResult], seconds: float
+        self,
+        calls: Sequence[ToolCall],
+        results: Sequence[CallResult],
+        seconds: float,
+        is_personal: bool,
     ) -> str | None:
         """Gives a warning for the model, or raises `Ending`."""
         asked = sorted({canonical_json([call.name, call.arguments]) for call in calls})
+        asked += [_SALT] * is_personal
         # A call that changes different content each time is making progress, whatever it prints.
         got = sorted({canonical_json([r.status, r.output, _changes(r)]) for r in results})
-        repeats = self.same_call.add(asked)
+        repeats, self.pauses = self.same_call.add(asked), 0
         if all(result.status != "ok" for result in results):
             self.failed_rounds, self.same_success = self.failed_rounds + 1, Streak()
             if self.same_failure.add(asked, got) >= _FAILED_ROUNDS:

@@ -9,7 +9,9 @@ from typing import Annotated, Any, NamedTuple, Protocol
 from pydantic import BaseModel, Field, ValidationError
 
 from geode_sandbox.agent.asking import Asker
+from geode_sandbox.agent.conversation import CHARACTERS_PER_TOKEN
 from geode_sandbox.agent.evidence import Evidence
+from geode_sandbox.agent.sizes import reply_tokens
 from geode_sandbox.core.messages import UserMessage
 from geode_sandbox.core.text import cut
 from geode_sandbox.models.base import Model, ModelError, Request
@@ -99,11 +101,16 @@ class LlmJudge:
     model: Callable[[], Awaitable[Model]]
 
     async def judge(self, evidence: Evidence, asker: Asker) -> Judgement:
-        messages = [UserMessage(text=evidence.text)]
+        model = await self.model()
+        shown = evidence.text(model.context_window // 2 * CHARACTERS_PER_TOKEN)
         request = Request(
-            f"{_QUESTION} {_REFLECTION}", messages, effort="medium", json_schema=_SCHEMA
+            f"{_QUESTION} {_REFLECTION}",
+            [UserMessage(text=shown)],
+            max_output_tokens=reply_tokens(model.context_window),
+            effort="medium",
+            json_schema=_SCHEMA,
         )
-        reply = await asker.ask(await self.model(), request, "judge")
+        reply = await asker.ask(model, request, "judge")
         # A server that does not enforce the schema often puts the JSON in a code fence.
         text = (
             reply.message.text.strip().removeprefix("```").removeprefix("json").removesuffix("```")
@@ -130,9 +137,9 @@ class JevJudge:
 
         if evidence.has_images:
             raise NoJudgement("The evidence holds images, which jev cannot judge. Use --judge llm.")
-        state, began = evidence.text, time.monotonic()
+        state, began = evidence.text(jev.MAX_BYTES), time.monotonic()
         while len(encode(state)) > jev.MAX_BYTES - 2048:
-            state = cut(evidence.text, len(state) * 3 // 4)
+            state = evidence.text(len(state) * 3 // 4)
         try:
             reply = await jev.choose(self.endpoint, state, _QUESTION, _CRITERIA)
         except ModelError as error:

@@ -45,6 +45,7 @@ class Briefing:
     network: str
     check: str | None
     model: str
+    window: int
     time_budget: float | None
     directives: str | None
     tools: Collection[str] = ()
@@ -95,7 +96,8 @@ class Briefing:
         facts = [instructions.IN_CHAT if self.is_chat else instructions.ALONE]
         facts.append(f"Today is {date.today().isoformat()}.")
         # A replay is named by a path on the host.
-        facts.append(f"You are the model {re.sub('(?s)^replay/.*', 'replay', self.model)}.")
+        model = re.sub("(?s)^replay/.*", "replay", self.model)
+        facts.append(f"You are the model {model}. Your window holds {self.window:,} tokens.")
         if self.time_budget:
             facts.append(f"You have {self.time_budget:g} s for each task.")
         if self.check:

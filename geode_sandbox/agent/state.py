@@ -57,10 +57,14 @@ class Window(BaseModel):
     plain_before: int = 0
     """Earlier messages go without their reasoning, which was signed over another prefix."""
     clip: int | None = None
-    """To how many characters their results are cut."""
+    """To how many characters their replies, arguments and results are cut."""
     tokens: int = 0
     counted: int = 0
     """`tokens` covers the messages before this one."""
+    floor: int = 0
+    """The tokens that were left when a compaction was last tried, or that the window began with."""
+    is_measured: bool = False
+    """Whether the provider has counted a request since the window moved."""
 
 
 class LoopState(BaseModel):

@@ -13,7 +13,7 @@ INTERRUPTED = (
     "The session was interrupted during this call. It ran once, and its changes are still in place."
 )
 
-_MAX_RECEIPTS = 20
+MAX_RECEIPTS = 20
 _ACTS = {
     BACKGROUND: "Between calls",
     MCP_START: "MCP servers were started",
@@ -23,6 +23,11 @@ _ACTS = {
     "settle": "The user settled an uncertain call",
     "fork": "This session was forked",
     "rebuild": "The container was replaced",
+}
+_WITHOUT_RECEIPT = {
+    "delegate": "Its helpers' changes are still in place",
+    "use_skill": "Its helpers' changes are still in place",
+    "plan": "The plan may have changed: call `plan` with no arguments to see it",
 }
 
 
@@ -39,21 +44,16 @@ def tool_result(call: ToolCall, result: CallResult) -> ToolResult:
 
 
 def no_result(tool: str) -> CallResult:
-    effect = (
-        "Its helpers' changes are still in place"
-        if tool in ("delegate", "use_skill")
-        else "It changed nothing"
-    )
+    effect = _WITHOUT_RECEIPT.get(tool, "It changed nothing")
     return CallResult(
         "error", f"The session was interrupted before this call had a result. {effect}."
     )
 
 
-def news(receipts: Iterable[Receipt], notes: list[str]) -> str:
+def news(receipts: Iterable[Receipt], left_out: int, notes: list[str]) -> str:
     """Empty where there is nothing to tell."""
-    lines = [_line(each) for each in receipts if each.notes]
-    if (extra := len(lines) - _MAX_RECEIPTS) > 0:
-        lines[:extra] = [f"{extra} earlier events are left out."]
+    lines = [f"{left_out} earlier events are left out."] if left_out else []
+    lines += map(_line, receipts)
     lines += [note for note in notes if not note.startswith(BETWEEN_CALLS)]
     heading = "This happened while you were away, and its changes are still in place:"
     return "\n- ".join([heading, *lines]) if lines else ""
@@ -62,7 +62,7 @@ def news(receipts: Iterable[Receipt], notes: list[str]) -> str:
 def kept_changes(receipts: Iterable[Receipt]) -> str:
     """For the user: what the receipts newer than the checkpoint changed. Empty where nothing."""
     lines = [f"{_title(each)}: {summary(each.changes)}" for each in receipts if each.changes]
-    if (extra := len(lines) - _MAX_RECEIPTS) > 0:
+    if (extra := len(lines) - MAX_RECEIPTS) > 0:
         lines[:extra] = [f"{extra} earlier receipts, which `geode-sandbox log` lists"]
     heading = "These changes are newer than the checkpoint, and resuming does not undo them:"
     return "\n  ".join([heading, *lines]) if lines else ""
@@ -82,7 +82,8 @@ def _title(receipt: Receipt) -> str:
 
 
 def _line(receipt: Receipt) -> str:
-    who, arguments = "You" if receipt.call_id else "The user", one_line(str(receipt.arguments), 200)
+    who = f"Helper {receipt.child}" if receipt.child else "You" if receipt.call_id else "The user"
+    arguments = one_line(str(receipt.arguments), 200)
     act = _ACTS.get(receipt.tool) or f"{who} ran {receipt.tool} {arguments}"
     return f"Receipt {receipt.number}. {act}. {' '.join(receipt.notes)}"
 

@@ -15,6 +15,7 @@ from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.agent.endings import Ending
 from geode_sandbox.agent.freezing import freeze, keep_current
 from geode_sandbox.agent.prompt import Briefing
+from geode_sandbox.agent.sizes import reply_tokens
 from geode_sandbox.agent.state import Candidate, Held, TurnState
 from geode_sandbox.agent.steps import ModelMiddleware, Step, through_middleware
 from geode_sandbox.agent.verify import Verifier
@@ -34,6 +35,7 @@ _PAUSE_WHEN_FAILING = 1
 _LAST_ROUND = (
     "This is your last reply, and no tool can be called in it. Say what is done and what is not."
 )
+_RENEWED = "Your rounds and your time have been renewed, and you can call tools. Go on."
 _OVER_LIMIT = CallResult("error", "The run had reached its limit, so this call did not run.")
 
 
@@ -81,7 +83,9 @@ class Turn:
                 began = time.monotonic()
                 results = await self._process_tools(reply.message.calls, may_call)
                 await self._observe(reply.message.calls, results, time.monotonic() - began)
-            elif reply.stop != "pause":
+            elif reply.stop == "pause":
+                self.conversation.state.turn.guards.observe_pause()
+            else:
                 self._propose(reply, may_call)
 
     async def _prepare_input(self, prompt: str | None) -> None:
@@ -100,6 +104,8 @@ class Turn:
             conversation.say(prompt)
         elif state.turn.reason in ("max_rounds", "time_budget_expired"):
             state.turn.rounds, state.turn.seconds = 0, 0
+            if not state.turn.candidate:
+                conversation.say(_RENEWED)
         state.turn.reason = state.turn.error = None
         journal.announce("turn_started")
         self._save()
@@ -165,7 +171,7 @@ class Turn:
         # A rewrite may have made a call personal.
         conversation.personal.update(str(call.call_id) for call in batch if call.is_personal)
         await executor.raise_if_broken(list(done.values()))
-        results = [await up_to_date(executor, call, done[call.operation]) for call in batch]
+        results = [await up_to_date(executor, done[call.operation]) for call in batch]
         close_batch(conversation, results)
         conversation.state.receipts_told = executor.recorder.log.count
         return results
@@ -175,7 +181,8 @@ class Turn:
     ) -> None:
         guards = self.conversation.state.turn.guards
         self.conversation.journal.announce("observe", statuses=[each.status for each in results])
-        if warning := guards.observe(calls, results, seconds):
+        is_personal = any(call.id in self.conversation.personal for call in calls)
+        if warning := guards.observe(calls, results, seconds, is_personal):
             self.conversation.say(warning)
         self._save()
         if guards.is_failing:
@@ -227,6 +234,7 @@ class Turn:
             messages=self.conversation.visible(),
             tools=state.tools,
             allow_tools=may_call,
+            max_output_tokens=reply_tokens(self.model.context_window),
             effort=self.effort,
             cache_key=self.session,
         )
@@ -246,7 +254,7 @@ class Turn:
 
     async def _catch_up(self) -> None:
         news = [] if self.child else self.executor.take_news()
-        await catch_up(self.conversation, self.executor, self.plan, news)
+        await catch_up(self.conversation, self.executor, news)
 
     def _stream(self, text: str) -> None:
         if not self.verifier.may_hold:

@@ -33,9 +33,10 @@ class Verifier:
         facts: dict[str, Any] = {"answer": answer.text}
         facts["verify_attempt"] = conversation.state.turn.revisions + 1
         before = await self.hooks.run("PreVerify", **facts)
-        if before.failure:
-            return _unjudged(before)
-        verdict = await check_answer(answer, self.executor, self.check, self.check_timeout)
+        if before.failure:  # The later hooks still run, since one may hold the answer back.
+            verdict = _unjudged(before)
+        else:
+            verdict = await check_answer(answer, self.executor, self.check, self.check_timeout)
         if unmet := [r for each in before.all("strengthen") for r in each.requirements or ()]:
             listed = "\n- ".join(["These requirements are not met:", *unmet])
             verdict = _tightened(verdict, f"A requirement is not met: {unmet[0]}", listed)
@@ -48,8 +49,7 @@ class Verifier:
             problem = f"{verdict.problem} It is held, as {why}".strip()
             return Verdict(False if after.failure else verdict.verified, problem, is_held=True)
         verdict = _instructed(verdict, after, "revise")
-        if verdict.verified is False:
-            return verdict
+        facts |= {"verified": verdict.verified, "problem": verdict.problem}
         return _instructed(verdict, await self.hooks.run("Stop", **facts), "continue")
 
     async def _ask_judge(
@@ -58,7 +58,7 @@ class Verifier:
         asker.budgets.purse.check()
         asker.emit(Working("Judging the answer"))
         await self.executor.recorder.look()
-        shown = evidence.gather(conversation, self.executor.recorder.log, answer.text)
+        shown = await evidence.gather(conversation, self.executor, answer.text)
         try:
             passed, reason, feedback = await ask_judge(judge, shown, asker)
         except NoJudgement as error:

@@ -43,7 +43,7 @@ async def call_out(function: Callable[..., Any], *arguments: Any) -> Any:
     A plain function gets a thread of its own, which does not hold up the process's exit.
     """
     if inspect.iscoroutinefunction(function):
-        return await function(*arguments)
+        return await unswallowed(function(*arguments))
     future: Future[Any] = Future()
 
     def run() -> None:
@@ -56,4 +56,18 @@ async def call_out(function: Callable[..., Any], *arguments: Any) -> Any:
 
     threading.Thread(target=run, daemon=True).start()
     result = await asyncio.wrap_future(future)
-    return await result if inspect.isawaitable(result) else result
+    return await unswallowed(result) if inspect.isawaitable(result) else result
+
+
+async def unswallowed(work: Awaitable[T]) -> T:
+    """The operator's code can neither catch a cancel for good, nor make one up, nor exit."""
+    task = asyncio.current_task()
+    assert task
+    cancels = task.cancelling()
+    try:
+        return await work
+    except (asyncio.CancelledError, SystemExit) as error:
+        raise RuntimeError(repr(error)) from error
+    finally:
+        if task.cancelling() > cancels:
+            raise asyncio.CancelledError

@@ -33,6 +33,12 @@ class Hook:
         if self.event not in get_args(HookEvent):
             events = ", ".join(get_args(HookEvent))
             raise UsageError(f"There is no hook event {self.event!r}. Choose from: {events}.")
+        if not callable(self.function):
+            raise UsageError(f"A hook takes an event and a function, not {self.function!r}.")
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise UsageError(f"A hook's timeout is in seconds, above 0, not {self.timeout!r}.")
+        if not isinstance(self.priority, int | float):
+            raise UsageError(f"A hook's priority is a number, not {self.priority!r}.")
         object.__setattr__(self, "name", self.name or getattr(self.function, "__name__", "hook"))
 
 
@@ -77,14 +83,14 @@ class Hooks:
         return event in self._by_event
 
     async def run(self, event: HookEvent, /, **fields: Any) -> Answers:
-        """Rewrites chain. A block, a denial or a failure ends the chain."""
+        """Rewrites chain. A block or a denial ends the chain, and so do most failures."""
         answers = Answers()
         for hook in self._by_event.get(event, ()):
             heading = {"schema_version": SCHEMA_VERSION, "event": event, **self.ids}
             decision, failure = await self._invoke(hook, {**heading, **fields, **answers.rewritten})
             if failure:
                 answers.failure = f"the hook {hook.name} failed: {failure}"
-                if event in CANNOT_DECIDE:
+                if event in (*CANNOT_DECIDE, "PostVerify"):  # A later one may hold the answer back.
                     continue
                 break
             if decision:

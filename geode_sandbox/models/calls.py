@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 import string
 from collections.abc import Container, Iterable
@@ -36,7 +37,9 @@ def finish_calls(
         is_fresh = raw.id and raw.id not in used_ids and raw.id not in calls
         call_id = raw.id if is_fresh else new_call_id()
         arguments, problem = checked_arguments(raw, cut)
-        name = raw.name or "unnamed"
+        # Providers refuse a history that holds any other name, for good.
+        if (name := re.sub(r"[^a-zA-Z0-9_-]", "_", raw.name[:64]) or "unnamed") != raw.name:
+            arguments, problem = {}, problem or f"There is no tool named {raw.name[:100]!r}."
         calls[call_id] = ToolCall(
             id=call_id, name=name, arguments=arguments, problem=problem, caution=raw.caution
         )

@@ -54,6 +54,14 @@ def choose_model(
     return ModelChoice(endpoint.name, provider.name, lambda _: _adapter(endpoint))
 
 
+def window_of(spec: str | None) -> int:
+    """In tokens. It needs no key."""
+    if spec is None or spec.startswith("replay/"):
+        return UNLISTED_WINDOW
+    provider, model = _split(spec.strip())
+    return provider.windows.get(model, UNLISTED_WINDOW)
+
+
 def choose_jev(spec: str | None, base_url: str | None) -> Endpoint:
     spec = spec or "jev-1.13.0"
     if spec.startswith("openrouter/typesafe/"):

@@ -1,12 +1,14 @@
 """A session's conversation and the loop's state, saved together in one atomic write."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.database import damaged
 from geode_sandbox.store.state import StateFolder
+
+_PAGE = 100
 
 
 class Checkpoints:
@@ -28,16 +30,31 @@ class Checkpoints:
             )
 
     def load(self) -> tuple[Any, list[Any]] | None:
-        database = self._state.checkpoints
         loop_state = self.loop_state()
-        rows = database.query(
-            "SELECT message FROM messages WHERE session = ? ORDER BY position", self._session
+        return None if loop_state is None else (loop_state, list(self.messages()))
+
+    def messages(self, start: int = 0, end: int = 2**62) -> Iterator[Any]:
+        """A page at a time, since a long history need not fit in memory."""
+        database = self._state.checkpoints
+        sql = (
+            "SELECT position, message FROM messages WHERE session = ? AND position >= ? "
+            f"AND position < ? ORDER BY position LIMIT {_PAGE}"
         )
-        try:
-            messages = json.loads(f"[{','.join(message for (message,) in rows)}]")
-            return None if loop_state is None else (loop_state, messages)
-        except ValueError as error:
-            raise damaged(database.path, "a checkpoint is unreadable") from error
+        while rows := database.query(sql, self._session, start, end):
+            start = rows[-1][0] + 1
+            try:
+                yield from (json.loads(message) for _, message in rows)
+            except ValueError as error:
+                raise damaged(database.path, "a checkpoint is unreadable") from error
+
+    def copied_to(self, session: str) -> "Checkpoints":
+        with self._state.checkpoints.transaction() as connection:
+            for table, columns in (("checkpoints", "state"), ("messages", "position, message")):
+                connection.execute(
+                    f"REPLACE INTO {table} SELECT ?, {columns} FROM {table} WHERE session = ?",
+                    (session, self._session),
+                )
+        return Checkpoints(self._state, session, self._redactor)
 
     def loop_state(self) -> Any:
         """Without the messages, which may be long. None where nothing is saved."""

@@ -91,7 +91,7 @@ class Agent(Loop):
             conversation, turn = self.conversation, await self._new_turn()
             if not conversation.messages:
                 return False
-            await catch_up(conversation, self._executor, turn.plan, self._executor.take_news())
+            await catch_up(conversation, self._executor, self._executor.take_news())
             return await turn.compactor.compact()
 
     async def change(self, changes: dict[str, Any]) -> None:
@@ -130,10 +130,11 @@ class Agent(Loop):
             return
         state, redactor = self._records.state, self._redactor
         journal = Journal(state, fork, redactor, lambda text: self._emit(Notice(text)))
-        copy = Conversation(Checkpoints(state, fork, redactor), journal)
-        copy.messages = list(self.conversation.storable(0))
-        copy.state = self.conversation.state.model_copy(deep=True)
-        await catch_up(copy, self._executor, self._toolset.known(), [])
+        self.conversation.save()
+        copy = Conversation(self.conversation.checkpoints.copied_to(fork), journal)
+        if copy.state.pending or copy.state.receipts_told < self._records.log.count:
+            self._require_guards("PostToolUse")  # The copy is about to be told of results.
+        await catch_up(copy, self._executor, [])
         copy.state.receipts_told = copy.state.turn.receipts_before = 0
         copy.save()
 
@@ -200,20 +201,26 @@ class Agent(Loop):
         """The prompt as the hooks leave it. One that they block is not stored."""
         answers = await self._executor.hooks.run("UserPromptSubmit", prompt=prompt)
         if not (why := answers.failure or answers.why("block")):
-            return checked_task(answers.rewritten.get("prompt", prompt))
-        turn = self.conversation.state.turn = TurnState()
+            return self._redactor.text(checked_task(answers.rewritten.get("prompt", prompt)))
+        state = self.conversation.state
+        turn = state.turn = TurnState(prompt_at=state.turn.prompt_at)
         turn.end("input_blocked", f"The prompt was blocked, as {why}")
         self._journal.attest("turn_ended", "input_blocked", reason=turn.reason, error=turn.error)
         self.conversation.save()
         return None
 
-    async def _new_turn(self) -> Turn:
-        options, conversation, executor = self.options, self.conversation, self._executor
-        if missing := set(options.guarded_by) - set(self._watchers.guards):
+    def _require_guards(self, event: str = "") -> None:
+        guards = {each for each in self.options.guarded_by if each.startswith(event)}
+        if missing := guards - set(self._watchers.guards):
             raise UsageError(
                 f"The session was opened from Python with the {min(missing)}, which is not stored. "
-                "Give it to `Session.resume` again, or pass hooks=[] there to go on without it."
+                "Give it to `Session.resume` again, or pass hooks=[] there, with no middleware, to "
+                "go on without it."
             )
+
+    async def _new_turn(self) -> Turn:
+        options, conversation, executor = self.options, self.conversation, self._executor
+        self._require_guards()
         self._emit(Working("Loading the model's SDK"))
         model = await self._loader.model(conversation.state.replies)
         plan = await self._toolset.plan(refresh=True)

@@ -9,6 +9,7 @@ from geode_sandbox.config.notes import shortened
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.core.text import one_line
+from geode_sandbox.models.catalog import window_of
 from geode_sandbox.store.sessions import SessionRecord
 from geode_sandbox.supervisor import networking
 from geode_sandbox.supervisor.memory import MAX_LINE, MAX_PREFERENCE, Note, load_notes
@@ -77,6 +78,7 @@ def briefing_for(
         workdir=options.launch.workdir if options.launch else None,
         check=options.check,
         model=options.model or "",
+        window=options.context_window or window_of(options.model),
         time_budget=options.turn_seconds,
         directives=options.directives,
         tools=tools,

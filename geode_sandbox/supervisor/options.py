@@ -95,6 +95,8 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     def changed(self, changes: dict[str, Any]) -> "Options":
         """For a session that goes on. What belonged to one model is not passed to the next."""
         stale = [name for key, names in _BELONGING.items() if changes.get(key) for name in names]
+        if guards := changes.get("guarded_by"):  # To give some again is not to waive the others.
+            changes = {**changes, "guarded_by": sorted({*self.guarded_by, *guards})}
         return self.model_copy(update=dict.fromkeys(stale)).overridden(changes)
 
     def overridden(self, changes: dict[str, Any]) -> "Options":

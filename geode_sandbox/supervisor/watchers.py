@@ -1,10 +1,11 @@
 """What a caller attaches to a session from Python. None of it is stored."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from geode_sandbox.agent.steps import ModelMiddleware
 from geode_sandbox.config.settings import Settings, load_settings
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Event, Notice, Observer
 from geode_sandbox.hooks.chain import CANNOT_DECIDE, Hook, Hooks, Payload
 from geode_sandbox.hooks.configured import configured_hooks, configured_listeners
@@ -17,6 +18,8 @@ from geode_sandbox.tools.custom import absent, checked_tools
 from geode_sandbox.tools.gates import Middleware
 from geode_sandbox.tools.schedule import Schedule
 from geode_sandbox.tools.tool import Tool
+
+_LISTS = ("hooks", "observers", "middleware", "model_middleware")
 
 
 class Watchers(NamedTuple):
@@ -39,8 +42,11 @@ class Watchers(NamedTuple):
         if taken["tools"] is not None:
             taken["tools"] = checked_tools(taken["tools"])
             options["own_tools"] = {tool.name: tool.personal for tool in taken["tools"]}
+        for name in _LISTS:
+            taken[name] = _checked_list(name, taken[name])
+        Hooks(taken["hooks"] or ())  # Two of one name are refused before anything is stored.
         watchers = cls(**{name: value for name, value in taken.items() if value is not None})
-        if any(taken[name] is not None for name in ("hooks", "middleware", "model_middleware")):
+        if watchers.guards or taken["hooks"] == []:
             options["guarded_by"] = watchers.guards
         return watchers
 
@@ -74,6 +80,16 @@ class Watchers(NamedTuple):
         if observers := Observers(listeners, hooks.ids):
             journal.listener = observers.tell
         return hooks, observers
+
+
+def _checked_list(name: str, given: object) -> list[Any] | None:
+    if given is None:
+        return None
+    each_is = "Hook(event, function)" if name == "hooks" else "function"
+    items = list(given) if isinstance(given, Iterable) else [None]
+    if not all(isinstance(each, Hook) if name == "hooks" else callable(each) for each in items):
+        raise UsageError(f"`{name}` takes a list, as in {name}=[{each_is}].")
+    return items
 
 
 async def announce(event: str, **fields: Any) -> None:

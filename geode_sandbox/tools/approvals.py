@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from geode_sandbox.core.receipts import PERSONAL_ARGUMENTS, new_operation
+from geode_sandbox.core.tasks import unswallowed
 from geode_sandbox.hooks.chain import Hooks
 from geode_sandbox.store.journal import Journal
 
@@ -47,13 +48,15 @@ class Approvals:
         self._always: set[str] = set()
         self._noes: Counter[str] = Counter()
 
-    async def refusal(self, question: Question, *, each_time: bool = False) -> str | None:
+    async def refusal(
+        self, question: Question, *, each_time: bool = False, ids: Mapping[str, Any] = {}
+    ) -> str | None:
         """Why the call is not approved, or None where it is.
 
         With `each_time`, an earlier "always" does not count, and somebody must be there to ask.
         """
         facts = {"id": question.id, "tool": question.tool, "reason": question.reason}
-        shown = {**facts, "arguments": question.arguments}
+        shown = {**facts, **ids, "arguments": question.arguments}
         if question.is_personal:
             shown["arguments"] = dict(PERSONAL_ARGUMENTS)
         async with self._one_at_a_time:
@@ -66,6 +69,8 @@ class Approvals:
     async def _decide(
         self, question: Question, shown: dict[str, Any], each_time: bool
     ) -> tuple[str | None, str]:
+        if self._noes[question.tool] >= _NOES_TO_DENY:
+            return f"the user refused it {_NOES_TO_DENY} times in a row", "a person"
         answers = await self._hooks.run("PermissionRequest", name=question.tool, **shown)
         if why := answers.failure or answers.why("deny"):
             return why, "a hook"
@@ -79,13 +84,10 @@ class Approvals:
     async def _ask(self, question: Question) -> str | None:
         if self._approver is None:
             return "there is nobody to ask"
-        if self._noes[question.tool] >= _NOES_TO_DENY:
-            return f"the user refused it {_NOES_TO_DENY} times in a row"
         answer = None
         with suppress(TimeoutError):
             async with asyncio.timeout(self._wait_seconds) as wait:
-                answer = await self._approver(question)
-        # An approver can catch the cancel, and answer late.
+                answer = await unswallowed(self._approver(question))
         if wait.expired():
             self._noes[question.tool] += 1
             return f"the request expired unanswered after {self._wait_seconds:g} s"

@@ -2,21 +2,18 @@
 
 import asyncio
 import json
-import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from geode_sandbox.core.errors import EngineError, StorageError
-from geode_sandbox.core.events import CallEnded, CallStarted, Observer
-from geode_sandbox.core.receipts import PERSONAL, Receipt
+from geode_sandbox.core.events import Observer
+from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.results import CallResult, Status
 from geode_sandbox.core.text import cut
 from geode_sandbox.guest import wire
-from geode_sandbox.guest.places import SCRATCH
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.tools import notes
@@ -25,12 +22,11 @@ from geode_sandbox.tools.gates import Context, Refusal, pass_gates
 from geode_sandbox.tools.locks import LockTable, Ticket
 from geode_sandbox.tools.read_file import MAX_IMAGE
 from geode_sandbox.tools.recorder import Recorder
-from geode_sandbox.tools.tool import WITHOUT_RECEIPT, Order, OutcomeLost
+from geode_sandbox.tools.reporting import Reporter
+from geode_sandbox.tools.screening import STATUSES, Screen, result_of
+from geode_sandbox.tools.tool import MAX_OUTPUT, WITHOUT_RECEIPT, Order, OutcomeLost
 
-_MAX_RECORDED_ARGUMENT = 16 * 1024
 _MAX_OUTPUT = 300_000
-_SPILL = re.compile(rf"bytes were cut here[^\n]* ({re.escape(SCRATCH)}/[\w/-]+)")
-_STATUSES: dict[str | None, Status] = {"ok": "ok", "timeout": "timeout"}
 
 
 class Executor:
@@ -43,8 +39,9 @@ class Executor:
         observer: Observer | None,
     ) -> None:
         self.recorder, self.hooks = recorder, context.hooks
-        self._context, self._journal, self._redactor = context, journal, redactor
-        self._observer = observer
+        self.screen = Screen(context.hooks, redactor)
+        self._context, self._redactor = context, redactor
+        self._reporter = Reporter(journal, redactor, observer)
         self._locks = LockTable()
 
     async def run(self, call: Call) -> CallResult:
@@ -97,34 +94,9 @@ class Executor:
                 raise StorageError(result.output)
         await self.recorder.make_ready()
 
-    async def _screened(self, call: Call, result: CallResult) -> CallResult:
-        """The result as the PostToolUse hooks let a model have it. The receipt is not touched."""
-        if "PostToolUse" not in self.hooks:
-            return result
-        receipt = result.receipt
-        answers = await self.hooks.run(
-            "PostToolUse",
-            name=call.name,
-            arguments=call.shown(call.final_arguments if hasattr(call, "tool") else call.arguments),
-            status=result.status,
-            exit_code=result.exit_code,
-            output=PERSONAL if call.is_personal else result.output,
-            notes=result.notes,
-            receipt=receipt and receipt.number,
-            changes=[change.to_json() for change in receipt.changes] if receipt else [],
-            **call.ids,
-        )
-        if why := answers.failure or answers.why("block"):
-            note = f"The call ran, and its result is withheld, as {why}"
-            return replace(result, output="", notes=[note], images=[])
-        added = [each.context or "" for each in answers.all("add_context")]
-        return replace(result, notes=[*result.notes, *self._redactor.data(added)])
-
-    async def recalled(self, call: Call, receipt: Receipt) -> CallResult:
-        """The result of a call whose receipt closed when nobody was waiting for it."""
-        result = _result_of(receipt, list(map(self.recorder.log.blobs.read, receipt.images)))
-        as_it_ran = replace(call, name=receipt.tool, arguments=receipt.arguments)
-        return result if receipt.state == "abandoned" else await self._screened(as_it_ran, result)
+    async def recalled(self, receipt: Receipt) -> CallResult:
+        images = list(map(self.recorder.log.blobs.read, receipt.images))
+        return await self.screen.recalled(receipt, images)
 
     def take_news(self) -> list[str]:
         """What has happened between calls since this was last asked."""
@@ -143,7 +115,7 @@ class Executor:
                 if order.first:
                     await order.first()
                 began = time.perf_counter()
-                self._report_start(call)
+                self._reporter.started(call)
                 result = await (
                     self._change(receipt, order) if receipt else self._read(call, order)
                 )
@@ -159,22 +131,33 @@ class Executor:
         except (EngineError, StorageError) as error:
             result = _unavailable(error, receipt)
         except asyncio.CancelledError:
-            closed = receipt if receipt and receipt.state == "committed" else None
-            cancelled = CallResult("error", "Cancelled.", receipt=closed)
-            self._report(call, call.final_arguments, cancelled, began)
+            self._report_cancel(call, receipt, time.perf_counter() - began)
             raise
         finally:
             ticket.leave()
             if receipt and receipt.state == "prepared" and self.recorder.log.is_open(receipt):
                 with suppress(StorageError):  # It never ran, and `resume` will say so.
                     self.recorder.log.close(receipt, "abandoned")
-        if news := self.take_news():
+        return await self._hand_over(call, result, time.perf_counter() - began)
+
+    async def _hand_over(self, call: Call, result: CallResult, seconds: float) -> CallResult:
+        """It is screened first, so that no event or row holds what a hook withholds."""
+        news = self.take_news()
+        if result.error_type in (None, "effect_outcome_uncertain") and call.tool.governed_by():
+            try:
+                result = await self.screen.result(call, result)
+            except asyncio.CancelledError:
+                self._report_cancel(call, result.receipt, seconds)
+                raise
+        if news:
             result = replace(result, notes=[*news, *result.notes])
-        self._report(call, call.final_arguments, result, began)
-        was_sent = result.error_type in (None, "effect_outcome_uncertain")
-        return (
-            await self._screened(call, result) if was_sent and call.tool.governed_by() else result
-        )
+        self._reporter.ended(call, call.final_arguments, result, seconds)
+        return result
+
+    def _report_cancel(self, call: Call, receipt: Receipt | None, seconds: float) -> None:
+        closed = receipt if receipt and receipt.state == "committed" else None
+        cancelled = CallResult("error", "Cancelled.", receipt=closed)
+        self._reporter.ended(call, call.final_arguments, cancelled, seconds)
 
     async def _take_locks(
         self, ticket: Ticket, order: Order, receipt: Receipt | None, patience: float | None
@@ -225,11 +208,11 @@ class Executor:
         except OutcomeLost as error:
             return CallResult("error", self._redactor.text(str(error)))
         output = self._redactor.text(cut(done.output, _MAX_OUTPUT))
-        status, lines = _STATUSES.get(done.outcome, "error"), self._redactor.data(list(done.notes))
+        status, lines = STATUSES.get(done.outcome, "error"), self._redactor.data(list(done.notes))
         return CallResult(status, output, lines, done.exit_code, list(done.images))
 
     def _read_result(self, outcome: Outcome, images: list[bytes]) -> CallResult:
-        status = "error" if outcome.exit_code else _STATUSES.get(outcome.status, "error")
+        status = "error" if outcome.exit_code else STATUSES.get(outcome.status, "error")
         output = self._redactor.text(cut(outcome.output, _MAX_OUTPUT))
         return CallResult(status, output, notes.about_outcome(outcome), outcome.exit_code, images)
 
@@ -237,14 +220,14 @@ class Executor:
         closed = await self.recorder.run(receipt, order)
         # The images are not read back: a personal call's, or a full session's, are not stored.
         images = list(order.done.images) if order.done else []
-        return None if closed is None else _result_of(closed, images)
+        return None if closed is None else result_of(closed, images)
 
     def _prepare(self, call: Call) -> Receipt:
         return Receipt(
             operation=call.operation,
             tool=call.name,
             effect=call.tool.effect(),
-            arguments=self._recorded(call.shown(call.final_arguments)),
+            arguments=self._reporter.recorded(call, call.final_arguments),
             arguments_sha256=call.fingerprint,
             decision=f"allowed: {call.ruling.rule}",
             step=call.step,
@@ -252,61 +235,15 @@ class Executor:
             child=call.child,
         )
 
-    def _recorded(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: cut(value, _MAX_RECORDED_ARGUMENT) if isinstance(value, str) else value
-            for name, value in self._redactor.data(arguments).items()
-        }
-
     def _refuse(self, call: Call, refusal: Refusal) -> CallResult:
         is_error = refusal.error_type in ("invalid_tool_input", "not_executed")
         status: Status = "error" if is_error else "denied"
-        result = CallResult(status, refusal.reason, error_type=refusal.error_type)
+        reason = self._redactor.text(cut(refusal.reason, MAX_OUTPUT))
+        result = CallResult(status, reason, error_type=refusal.error_type)
         # A Python caller's arguments can be any objects at all.
         arguments = json.loads(json.dumps(call.arguments, default=repr, skipkeys=True))
-        return self._report(call, arguments, result, time.perf_counter())
-
-    def _report_start(self, call: Call) -> None:
-        if self._observer or self._journal.listener:
-            arguments = self._recorded(call.shown(call.final_arguments))
-            self._journal.announce("tool_started", tool=call.name, arguments=arguments, **call.ids)
-            if self._observer:
-                self._observer(CallStarted(call.name, arguments))
-
-    def _report(
-        self, call: Call, arguments: dict[str, Any], result: CallResult, began: float
-    ) -> CallResult:
-        seconds, receipt = time.perf_counter() - began, result.receipt
-        arguments = receipt.arguments if receipt else self._recorded(call.shown(arguments))
-        output = PERSONAL if call.is_personal else result.output
-        self._journal.note(
-            "call",
-            tool=call.name,
-            arguments=arguments,
-            status=result.status,
-            error_type=result.error_type,
-            seconds=seconds,
-            receipt=receipt and receipt.number,
-            output=None if receipt else cut(output, 2000),
-            **call.ids,
-        )
-        if self._journal.listener and (spill := _SPILL.search(output)):
-            self._journal.announce("result_offloaded", path=spill[1], **call.ids)
-        if self._observer:
-            self._observer(CallEnded(call.name, arguments, result, seconds))
+        self._reporter.ended(call, arguments, result, 0)
         return result
-
-
-def _result_of(receipt: Receipt, images: list[bytes]) -> CallResult:
-    """The same whether the receipt has just closed or is read back after a crash."""
-    if receipt.state == "abandoned":
-        reason = "The call was interrupted before it started. It did not run."
-        return CallResult("error", reason, receipt=receipt, error_type="interrupted")
-    if receipt.state != "committed":
-        error_type = "effect_outcome_uncertain"
-        return CallResult("uncertain", "", receipt.notes, receipt=receipt, error_type=error_type)
-    status = _STATUSES.get(receipt.outcome, "error")
-    return CallResult(status, receipt.output, receipt.notes, receipt.exit_code, images, receipt)
 
 
 def _unavailable(error: EngineError | StorageError, receipt: Receipt | None) -> CallResult:

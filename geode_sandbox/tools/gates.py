@@ -45,8 +45,11 @@ async def middleware(call: Call, context: Context) -> Refusal | None:
     if call.problem or call.plan is OPERATOR_TOOLS:
         return None
     for each in context.middleware:
+        theirs = ToolRequest(call.name, copy.deepcopy(call.arguments))
         async with asyncio.timeout(HOOK_SECONDS):
-            request = await call_out(each, ToolRequest(call.name, copy.deepcopy(call.arguments)))
+            request = await call_out(each, theirs)
+        if request is None and theirs.arguments != call.arguments:
+            request = theirs  # Or a call that it meant to tame would run as it was.
         if request is not None:
             call.rewrite(request.name, request.arguments)
             if refusal := await in_scope(call, context) or await no_downgrade(call, context):
@@ -118,7 +121,7 @@ async def approval(call: Call, context: Context) -> Refusal | None:
         return None
     reason = always or call.ruling.rule
     question = Question(call.name, call.final_arguments, reason, is_personal=call.is_personal)
-    refusal = await context.approvals.refusal(question, each_time=bool(always))
+    refusal = await context.approvals.refusal(question, each_time=bool(always), ids=call.ids)
     if refusal:
         return Refusal("approval_denied", f"The call needs approval ({reason}), and {refusal}.")
     call.ruling = Ruling("allow", f"{context.approvals.last_approver} approved it ({reason})")

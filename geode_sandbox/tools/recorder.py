@@ -6,11 +6,12 @@ or a dead supervisor. Nothing is ever sent a second time.
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from geode_sandbox.core.errors import SandboxLost
 from geode_sandbox.core.receipts import Receipt, new_operation
 from geode_sandbox.core.tasks import in_thread, to_the_end
-from geode_sandbox.sandbox.channel import Exchange, GuestFault
+from geode_sandbox.sandbox.channel import Exchange, GuestFault, GuestSilent
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store.blobs import Deposit, Kept
@@ -20,6 +21,8 @@ from geode_sandbox.tools.tool import Done, Order, OutcomeLost
 from geode_sandbox.tools.workshop import Workshop
 
 _INLINE_BYTES = 256 * 1024
+# A kill takes a second, but storing what the call changed can take much longer.
+_KILL_SECONDS = 120
 _CANCELLED = Done(outcome="cancelled", notes=["The call was cancelled."])
 
 
@@ -47,7 +50,9 @@ class Recorder:
         async with self._turn:
             await self._make_ready()
             self._cancelled, self._exchange, self._in_flight = False, None, [receipt]
-            return await to_the_end(self._run(receipt, order), self.cancel)
+            with ExitStack() as timers:
+                running = self._run(receipt, order)
+                return await to_the_end(running, lambda: self._cancel_or_give_up(timers))
 
     async def look(self, **how: bool) -> None:
         """Record what has changed since the last call."""
@@ -73,6 +78,13 @@ class Recorder:
         self._cancelled = True
         if running := self._work or self._exchange:
             running.cancel()
+
+    def _cancel_or_give_up(self, timers: ExitStack) -> None:
+        """Or a guest that has hung would hold a cancel for the whole of the call's time-out."""
+        self.cancel()
+        if self.sandbox.is_connected:
+            loop, fail = asyncio.get_running_loop(), self.sandbox.channel.fail
+            timers.callback(loop.call_later(_KILL_SECONDS, fail, GuestSilent()).cancel)
 
     async def _run(self, receipt: Receipt, order: Order) -> Receipt | None:
         try:

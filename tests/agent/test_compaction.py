@@ -4,7 +4,9 @@ from itertools import pairwise
 import pytest
 
 from geode_sandbox import Hook, Session
-from geode_sandbox.agent.compaction import Sizes
+from geode_sandbox.agent.compaction import _transcript
+from geode_sandbox.agent.sizes import Sizes
+from geode_sandbox.core.messages import ToolResult, ToolResults, UserMessage
 from geode_sandbox.supervisor.records import Records
 from tests.agent.scripts import DONE, bash, call
 from tests.mocks.anthropic import MockAnthropic
@@ -100,3 +102,58 @@ async def test_a_hook_defers_a_compaction_or_says_how_much_to_keep_but_not_a_cri
     await session.run("More")
     assert [len(mock.results(request)) for request in (6, 10, 11)] == [1, 5, 2]
     assert [each["tokens_after"] > 0 for each in compacted] == [True, True]
+
+
+async def test_what_cannot_be_shrunk_is_not_summarised_at_every_round(start):
+    session, mock = await start(*rounds(12, used=8000), DONE, context_window=8192, judge="none")
+    assert (await session.run("Zebra. " * 3000)).status == "completed"
+    assert len(mock.asides) <= 1
+    assert "8,192 tokens" in mock.requests[0]["messages"][0]["content"]
+    assert {request["max_tokens"] for request in mock.requests} == {2048}
+
+
+async def test_nothing_that_was_too_large_for_a_small_window_blocks_the_session(start):
+    def within_window(step):
+        return lambda request: OVERFLOW if size(request) > 45_000 else step
+
+    def answer_once_it_fits(request):
+        if size(request) > 45_000:
+            mock.script.insert(0, answer_once_it_fits)
+            return OVERFLOW
+        return DONE
+
+    huge = {"calls": [call("write_file", path="big", content="z" * 90_000)]}
+    session, mock = await start(huge, answer_once_it_fits, context_window=16_000)
+    mock.summaries = [within_window({"text": "A summary."})] * 9
+    assert (await session.run(TASK)).verified
+    mock.script = [answer_once_it_fits]
+    assert (await session.run("Zebra. " * 30_000)).status == "context_exhausted"
+    mock.script = [bash(*(f"seq {3000 + n}" for n in range(6))), answer_once_it_fits]
+    assert (await session.run("A shorter one")).verified
+    assert max(map(size, mock.asides)) < 45_000
+
+
+def test_a_summary_is_written_from_the_users_whole_words():
+    said = UserMessage(text="x" * 1500 + " Never touch the okapi. " + "x" * 1500)
+    results = ToolResults(results=(ToolResult(call_id="1", text="y" * 30_000),) * 100)
+    transcript = _transcript([said, results], 60_000)
+    assert (said.text in transcript, transcript.count("<result>")) == (True, 100)
+
+
+async def test_only_the_window_is_in_memory_and_the_rest_is_read_when_it_is_needed(start):
+    def block(payload):
+        return "block" if payload["prompt"] == "No" else None
+
+    script = DONE, *rounds(6), *rounds(1, 90_000), DONE, *rounds(4), DONE, DONE
+    session, mock = await start(*script, hooks=[Hook("UserPromptSubmit", block)])
+    await session.run("Hello")
+    assert (await session.run(TASK)).verified
+    assert TASK in json.dumps(mock.asides[-1]) and "echo 1" in json.dumps(mock.asides[-1])
+    assert "echo 1" not in str(session._wiring.agent.conversation.messages)
+    await session.run("Count the okapis")
+    await session.run("No")
+    assert await session.compact()
+    async with session.fork() as fork:
+        await fork.run("And now?")
+        assert Records.find(fork.id).history()[:28] == Records.find(session.id).history()
+    assert "word for word:\\nCount the okapis" in json.dumps(mock.requests[-1])

@@ -41,6 +41,8 @@ class MockResponses(MockServer):
         for item, following in zip(items, [*items[1:], {}], strict=True):
             _check_item(item, following)
         calls = [item["call_id"] for item in items if item["type"] == "function_call"]
+        for name in (item["name"] for item in items if item["type"] == "function_call"):
+            require(re.fullmatch(r"[\w-]{1,64}", name, re.ASCII), "a call has a bad name")
         outputs = [item["call_id"] for item in items if item["type"] == "function_call_output"]
         require(len(set(calls)) == len(calls), "call ids must be unique")
         require(sorted(calls) == sorted(outputs), "each function_call needs one output")
