@@ -119,6 +119,7 @@ def _child_turn(
         verifier=Verifier(parent.executor, Hooks()),
         emit=emit,
         child=number,
+        parent=parent,
     )
     return turn, purse
 

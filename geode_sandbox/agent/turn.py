@@ -53,6 +53,7 @@ class Turn:
     verifier: Verifier
     emit: Observer
     child: int | None = None
+    parent: "Turn | None" = None
 
     async def run(self, prompt: str | None) -> None:
         """With no prompt, it goes on with the last turn. The conversation keeps the outcome."""
@@ -263,9 +264,9 @@ class Turn:
     def _save(self) -> None:
         self.budgets.tick()
         self.conversation.save()
-        if self.child:  # What it spends is on its parent's account.
+        if self.parent:  # The time and money that a child spends are on its parent's account.
             with suppress(StorageError):
-                self.budgets.purse.conversation.save()
+                self.parent._save()
 
     @cached_property
     def _asker(self) -> Asker:

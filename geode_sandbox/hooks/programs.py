@@ -54,6 +54,10 @@ def program(command: list[str]) -> Callable[[dict[str, Any]], Awaitable[bytes]]:
 def deciding_program(command: list[str]) -> Callable[[dict[str, Any]], Awaitable[Any]]:
     async def decide(payload: dict[str, Any]) -> Any:
         printed = await program(command)(payload)
-        return json.loads(printed) if printed.decode("utf-8-sig").strip() else None
+        try:
+            return json.loads(printed) if printed.decode("utf-8-sig").strip() else None
+        except ValueError as error:
+            wanted = 'print nothing, or JSON such as {"decision": "continue"}'
+            raise ProgramFailed(f"it must {wanted}. {error}") from error
 
     return decide

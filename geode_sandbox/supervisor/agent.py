@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -152,7 +153,9 @@ class Agent(Loop):
         self._journal.announce("plan", counts=dict(tasks.counts()))
 
     async def delegate(self, assignments: Sequence[Assignment]) -> Done:
-        parent = self._turn or await self._new_turn()
+        if not (parent := self._turn):  # The operator's call is no part of the last turn.
+            parent = await self._new_turn()
+            parent.budgets.limits = replace(parent.budgets.limits, turn_seconds=None)
         return await delegating.delegate(parent, assignments, self._loader.another, self._slots)
 
     @cached_property

@@ -26,7 +26,9 @@ class _Listener(Approvals):
     def __init__(self) -> None:
         self.question: Question | None = None
 
-    async def refusal(self, question: Question, *, each_time: bool = False) -> str | None:
+    async def refusal(
+        self, question: Question, *, each_time: bool = False, **_: object
+    ) -> str | None:
         self.question = question
         return None
 

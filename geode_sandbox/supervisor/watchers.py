@@ -20,6 +20,8 @@ from geode_sandbox.tools.schedule import Schedule
 from geode_sandbox.tools.tool import Tool
 
 _LISTS = ("hooks", "observers", "middleware", "model_middleware")
+_FAIL_QUIETLY = (*CANNOT_DECIDE, "PostToolUse", "PreCompact")
+"""Of any other event, the failure shows in a refusal or in the turn's ending."""
 
 
 class Watchers(NamedTuple):
@@ -72,9 +74,14 @@ class Watchers(NamedTuple):
 
     def attach(self, session: str, settings: Settings, journal: Journal) -> tuple[Hooks, Observers]:
         """These, and those of config.toml."""
-        hooks = Hooks(
-            [*configured_hooks(settings), *self.hooks], lambda **row: journal.note("hook", **row)
-        )
+
+        def record(**row: Any) -> None:
+            journal.note("hook", **row)
+            if row["error"] and row["event"] in _FAIL_QUIETLY:
+                failed = f"The {row['event']} hook {row['hook']} failed."
+                self.emit(Notice(f"{failed} `geode-sandbox log --timeline` has the cause."))
+
+        hooks = Hooks([*configured_hooks(settings), *self.hooks], record)
         hooks.ids |= {"session": session, "turn": None}
         listeners = [*configured_listeners(settings), *map(Listener, self.observers)]
         if observers := Observers(listeners, hooks.ids):

@@ -55,8 +55,10 @@ async def test_the_time_budget_kills_the_running_call_and_spares_an_older_servic
 
 
 async def test_the_time_budget_interrupts_a_silent_model(start):
-    session, _ = await start({"fault": "silence"}, time_budget=0.3)
+    session, mock = await start({"fault": "silence"}, time_budget=0.3)
     assert (await session.run("Go")).status == "time_budget_expired"
+    mock.script = [DONE]
+    assert (await session.call("delegate", task="It is no part of that turn")).status == "ok"
 
 
 async def test_r25_a_silent_model_is_asked_again(start, monkeypatch):

@@ -5,6 +5,7 @@ import pytest
 
 from geode_sandbox import Hook, Session
 from geode_sandbox.core.events import CallStarted
+from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.state import open_state
 from tests.agent.scripts import DONE, bash, call
 from tests.helpers import gsb, write_replay
@@ -68,10 +69,12 @@ async def test_cancelling_the_parent_kills_the_childs_call_and_tells_of_its_chan
         if isinstance(event, CallStarted) and "sleep" in str(event.arguments):
             started.set()
 
-    script = delegating(task="Help"), bash("touch half"), bash("sleep 600"), DONE
+    script = delegating(task="Help"), bash("touch half", delay=0.2), bash("sleep 600"), DONE
     session, mock = await start(*script, on_event=watch)
     turn = asyncio.create_task(session.run("Go"))
     await started.wait()
+    stored = Checkpoints(open_state(), session.id)
+    assert stored.loop_state()["seconds"] >= stored.of_child(1).loop_state()["seconds"]
     turn.cancel()
     with pytest.raises(asyncio.CancelledError):
         await turn

@@ -51,7 +51,7 @@ async def stubborn(_):
         (lambda _: {"decision": "continue", "arguments": {}}, "only a reason"),
         (lambda _: {"decision": "block", "reson": ""}, "reson"),
         (deciding_program(["sh", "-c", "echo no >&2; exit 2"]), "code 2. no"),
-        (deciding_program(["sh", "-c", "echo yes"]), "JSONDecodeError"),
+        (deciding_program(["sh", "-c", "echo yes"]), "must print nothing, or JSON"),
         (deciding_program(["sh", "-c", "sleep 60 & wait"]), "took over"),
         (deciding_program(["no-such-program"]), "no-such-program"),
     ],

@@ -41,6 +41,7 @@ async def test_what_a_hook_withholds_reaches_no_judge_report_news_row_or_event(s
     assert (await session.run("Again")).verified
     assert "The user ran bash" in json.dumps(mock.requests[-1])
     assert "withheld, as a hook failed." in mock.results()[-2]
+    assert "The PostToolUse hook screen failed." in str(events)
     assert "hush" not in json.dumps([mock.requests, mock.asides])
     ended = [each.result for each in events if isinstance(each, CallEnded)]
     rows = [row for row in Records.find(session.id).journal("timeline") if row["kind"] == "call"]
