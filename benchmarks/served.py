@@ -37,8 +37,12 @@ class Served:
         pages = Path(f"/proc/{self.pid}/statm").read_text().split()[1]
         return int(pages) * os.sysconf("SC_PAGE_SIZE")
 
-    def descriptors(self) -> int:
-        return len(os.listdir(f"/proc/{self.pid}/fd"))
+    def descriptors(self) -> tuple[int, int]:
+        """Unix sockets, which go to the engine, and then all others."""
+        rows = Path(f"/proc/{self.pid}/net/unix").read_text().splitlines()[1:]
+        unix = {f"socket:[{row.split()[6]}]" for row in rows}
+        held = [each.resolve().name for each in Path(f"/proc/{self.pid}/fd").iterdir()]
+        return (count := sum(name in unix for name in held)), len(held) - count
 
 
 @asynccontextmanager
@@ -60,8 +64,10 @@ async def serving(scratch: Path, *options: str) -> AsyncIterator[Served]:
             address = json.loads(text.splitlines()[-1])["http"]
             token = (config_folder() / "token").read_text().strip()
             headers = {"Authorization": f"Bearer {token}"}
+            # A connection that we kept for reuse would count among the daemon's descriptors.
+            connector = aiohttp.TCPConnector(force_close=True)
             async with aiohttp.ClientSession(
-                address, headers=headers, raise_for_status=True
+                address, headers=headers, raise_for_status=True, connector=connector
             ) as http:
                 served = Served(process.pid, http)
                 try:

@@ -14,23 +14,29 @@ TURNS = 2000
 
 _AT_ONCE = 4
 _EACH = 20
-# A leak of one for each session would be 100. Connections that are kept for reuse come and go.
-_SPARE_DESCRIPTORS = 4
+# Enough to load every library, and to fill the Docker SDK's cache of a connection for each URL.
+_WARM_UP = 400
+# Python's caches and table of interned names level off within this, and the threads' heaps too.
+_SPARE_MEMORY = 4 * 2**20
+# Calls that overlap on one URL each keep a connection. A leak of one a session would be 100.
+_SPARE_CONNECTIONS = _AT_ONCE - 1
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
     async with serving(scratch) as served:
-        await _work(served, TURNS)  # These fill SQLite's caches, and start the threads.
+        await _work(served, _WARM_UP)
         before = await _held(served)
         await _work(served, TURNS)
-        memory, descriptors, containers = (
-            b - a for a, b in zip(before, await _held(served), strict=True)
-        )
-    after = f"in a second {TURNS:,} turns"
-    yield at_most(f"daemon memory gained {after}", memory, 8 * 2**20)
-    counts = ("descriptors", descriptors, _SPARE_DESCRIPTORS), ("containers", containers, 0)
-    for name, left, most in counts:
-        yield Row(f"{name} gained {after}", str(left), target=f"at most {most}", met=left <= most)
+        memory, *counts = (b - a for a, b in zip(before, await _held(served), strict=True))
+    gained = f"gained in {TURNS:,} turns"
+    yield at_most(f"daemon memory {gained}", memory, _SPARE_MEMORY)
+    limits = {
+        "idle engine connections": _SPARE_CONNECTIONS,
+        "other descriptors": 0,
+        "containers": 0,
+    }
+    for (name, most), left in zip(limits.items(), counts, strict=True):
+        yield Row(f"{name} {gained}", str(left), target=f"at most {most}", met=left <= most)
 
 
 async def _work(served: Served, turns: int) -> None:
@@ -56,6 +62,7 @@ async def _one_life(served: Served) -> None:
         assert (await reading).count(b"event: turn_ended") == _EACH
 
 
-async def _held(served: Served) -> tuple[int, int, int]:
+async def _held(served: Served) -> tuple[int, ...]:
+    await asyncio.sleep(1)  # For the last requests' connections to close.
     containers = housed_sessions(connect(), open_state().owner)
-    return served.resident(), served.descriptors(), len(containers)
+    return served.resident(), *served.descriptors(), len(containers)

@@ -13,7 +13,7 @@ from geode_sandbox.supervisor.session import Session
 
 Opening = Callable[[], AbstractAsyncContextManager[Session]]
 
-# A closed session is a cycle that holds a TLS context, whose size the collector cannot see.
+# A closed session is an old cycle, for which the collector seldom comes by itself.
 _COLLECT_EVERY = 4
 
 
@@ -95,16 +95,21 @@ class LiveSessions:
     async def stop_all(self) -> None:
         await asyncio.gather(*map(self.stop, list(self._live)))
 
+    def has_room(self) -> bool:
+        return sum(each.users > 0 for each in self._staying()) < self._settings.live_sessions
+
     def _make_room(self) -> None:
-        staying = [each for each in self._live.values() if not each.closing.is_set()]
-        if len(staying) < self._settings.live_sessions:
-            return
-        if not (idle := [each for each in staying if not each.users]):
+        staying = self._staying()
+        if not self.has_room():
             raise Busy(
                 f"The daemon is busy: all of its {len(staying)} live sessions are in use. "
                 "Try again later."
             )
-        idle[0].close()
+        if len(staying) >= self._settings.live_sessions:
+            next(each for each in staying if not each.users).close()
+
+    def _staying(self) -> list[_Live]:
+        return [each for each in self._live.values() if not each.closing.is_set()]
 
     def _forget(self, name: str) -> None:
         live = self._live.pop(name)

@@ -1,10 +1,12 @@
 """One streamed request through a provider's SDK. The SDK's types and exceptions stop here."""
 
 import asyncio
+import functools
 import importlib
 import ipaddress
 import json
 import os
+import ssl
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -45,6 +47,7 @@ class Connection:
         self._sdk = sdk
         self._endpoint = endpoint
         self._path = path
+        trust_env = not is_loopback(endpoint.base_url)
         self._client = make_client(
             # With no key at all, an SDK would look for one in the environment.
             api_key=endpoint.key or "none",
@@ -54,7 +57,8 @@ class Connection:
             http_client=httpx2.AsyncClient(
                 event_hooks={"request": [self._set_headers]},
                 limits=_limits(endpoint.base_url),
-                trust_env=not is_loopback(endpoint.base_url),
+                trust_env=trust_env,
+                verify=_tls(trust_env, *map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))),
             ),
         )
         for name in _LAZY_IMPORTS:
@@ -121,6 +125,12 @@ class Connection:
             del request.headers[name]
         if self._endpoint.key:
             request.headers["authorization"] = f"Bearer {self._endpoint.key}"
+
+
+@functools.cache
+def _tls(trust_env: bool, *_certificates: str | None) -> ssl.SSLContext:
+    """Sessions share it: one takes some 20 ms to load, and most of a megabyte."""
+    return httpx2.create_ssl_context(trust_env=trust_env)
 
 
 def _limits(url: str) -> httpx2.Limits:
