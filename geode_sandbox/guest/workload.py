@@ -63,6 +63,8 @@ class Workload:
 
     def take_variables(self, variables: dict[str, str]) -> None:
         """For one that was made ahead of its session, and has run nothing."""
+        if variables == self._processes.variables:
+            return
         self._processes.variables = variables
         self._processes.environment = self.account.environment(variables)
         self._shell.renew()

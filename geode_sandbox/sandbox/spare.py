@@ -4,14 +4,16 @@ from collections.abc import Awaitable, Callable
 
 from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.sandbox.backend import Backend, Blueprint
+from geode_sandbox.sandbox.images import Image
+from geode_sandbox.sandbox.recipe import OUR_IMAGES
 from geode_sandbox.sandbox.sandbox import Sandbox
 
 
 class Spare:
     """A container's labels cannot change, so its session's id is chosen with it."""
 
-    def __init__(self, backend: Backend, blueprint: Blueprint) -> None:
-        self.session = blueprint.session
+    def __init__(self, backend: Backend, blueprint: Blueprint, found: Image) -> None:
+        self.session, self._found = blueprint.session, found
         self._backend, self._blueprint = backend, blueprint
         self._sandbox: Sandbox | None = None
 
@@ -23,8 +25,18 @@ class Spare:
     def image(self) -> str | None:
         return self._sandbox.container.image if self._sandbox else None
 
-    async def start(self, user: str, scope_of: Callable[[Sandbox], Awaitable[list[str]]]) -> None:
-        sandbox = await to_the_end(self._create(user))
+    def known_image(self, name: str) -> Image | None:
+        """Ours are tagged by their content, so only another name must be looked up again."""
+        is_settled = self.is_ready and name in OUR_IMAGES and name == self._found.name
+        return self._found if is_settled else None
+
+    async def start(
+        self,
+        user: str,
+        variables: dict[str, str],
+        scope_of: Callable[[Sandbox], Awaitable[list[str]]],
+    ) -> None:
+        sandbox = await to_the_end(self._create(user, variables))
         await sandbox.launch()
         sandbox.scope = await scope_of(sandbox)
         await sandbox.rehearse(proxy=self._blueprint.policy.network.mode != "open")
@@ -43,10 +55,10 @@ class Spare:
         if sandbox:
             await to_the_end(sandbox.remove())
 
-    async def _create(self, user: str) -> Sandbox:
+    async def _create(self, user: str, variables: dict[str, str]) -> Sandbox:
         container = await self._backend.create(self._blueprint)
         self._sandbox = Sandbox(
-            container, self._blueprint.policy.container, user, {}, lambda _: None
+            container, self._blueprint.policy.container, user, variables, lambda _: None
         )
         return self._sandbox
 

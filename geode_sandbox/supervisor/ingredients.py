@@ -33,12 +33,15 @@ class Ingredients(NamedTuple):
 
     def identity(self, policy: Policy) -> dict[str, Any]:
         """The fields of a session's record that come from its image."""
-        environment = {name: value for name, value in self.image.env.items() if name != "HOME"}
         return {
             "image": self.image.id,
             "user": user_of(self.image, policy),
-            "environment": environment,
+            "environment": variables_of(self.image),
         }
+
+
+def variables_of(image: Image) -> dict[str, str]:
+    return {name: value for name, value in image.env.items() if name != "HOME"}
 
 
 def user_of(image: Image, policy: Policy) -> str:
@@ -48,7 +51,7 @@ def user_of(image: Image, policy: Policy) -> str:
 async def gather(
     backend: Backend,
     state: StateFolder,
-    image: str,
+    image: str | Image,
     repo: Path | None,
     policy: Policy,
     emit: Observer,
@@ -56,7 +59,8 @@ async def gather(
     contents: tuple[str | None, list[Item], IgnoreRules] = None, [], IgnoreRules()
     if repo is not None:
         contents = await in_thread(partial(read_repo, repo, state, policy, emit))
-    return Ingredients(await backend.find_image(image, reporter(emit)), *contents)
+    found = await backend.find_image(image, reporter(emit)) if isinstance(image, str) else image
+    return Ingredients(found, *contents)
 
 
 async def locate(

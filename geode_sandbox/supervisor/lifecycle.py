@@ -57,7 +57,8 @@ async def start(
             if folder and not url:
                 policy = narrowed(policy, folder, lambda text: emit(Notice(text)))
                 policy = without_our_folders(policy, folder)
-            found, receipt = await gather(backend, state, options.image, folder, policy, emit), None
+            image = (watchers.spare and watchers.spare.known_image(options.image)) or options.image
+            found, receipt = await gather(backend, state, image, folder, policy, emit), None
             if options.setup:
                 launch = partial(_setup_session, watchers)
                 origin = url or found.repo

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, HostRule, Target, parse_rule
-from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.policy import NetworkPolicy, Policy
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.guest.places import PROXY_PORT, SCRATCH
@@ -82,6 +82,19 @@ def describe(policy: Policy, launch: Launch | None = None) -> str:
     return f"An HTTP proxy, already set, is the only way out. It allows: {reach}.{asked}{secrets}"
 
 
+def proxy_variables(policy: NetworkPolicy, neighbours: Iterable[str] = ()) -> dict[str, str]:
+    """Those that hold no secret, and nothing of the host's."""
+    if policy.mode == "open":
+        return {}
+    local = ",".join([_LOCAL, *neighbours])
+    variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": local}
+    variables |= {name.upper(): value for name, value in variables.items()}
+    if policy.allow or policy.ask:
+        variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{SCRATCH}/{_BUNDLE}")
+        variables["APT_CONFIG"] = f"{SCRATCH}/apt.conf"
+    return variables
+
+
 class Network:
     def __init__(
         self,
@@ -122,12 +135,7 @@ class Network:
         is_offline = self._launch and self._launch.is_offline and not self._can_reach_any
         if self._policy.mode == "open" or is_offline:
             return {}
-        local = ",".join([_LOCAL, *(self._launch.neighbours if self._launch else ())])
-        variables = {"http_proxy": _PROXY, "https_proxy": _PROXY, "no_proxy": local}
-        variables |= {name.upper(): value for name, value in variables.items()}
-        if self._can_reach_any:
-            variables |= dict.fromkeys(_BUNDLE_VARIABLES, f"{SCRATCH}/{_BUNDLE}")
-            variables["APT_CONFIG"] = f"{SCRATCH}/apt.conf"
+        variables = proxy_variables(self._policy, self._launch.neighbours if self._launch else ())
         for access in self._packages.values():
             variables |= access.environment
         return variables | {each.name: each.placeholder for each in self._secrets if each.hosts}

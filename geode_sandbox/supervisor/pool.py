@@ -10,13 +10,15 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.sandbox.backend import Backend, Blueprint, open_backend
+from geode_sandbox.sandbox.images import Image
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.store.sessions import SessionLock, new_id
 from geode_sandbox.store.state import open_state
 from geode_sandbox.store.surveys import load_survey, survey_key
-from geode_sandbox.supervisor.ingredients import user_of
-from geode_sandbox.supervisor.options import choose_options, choose_policy
+from geode_sandbox.supervisor.ingredients import user_of, variables_of
+from geode_sandbox.supervisor.networking import proxy_variables
+from geode_sandbox.supervisor.options import choose_options, choose_policy, given
 from geode_sandbox.supervisor.provisioning import new_survey
 from geode_sandbox.supervisor.session import Session, StrPath
 
@@ -37,6 +39,7 @@ class Pool:
             raise UsageError(f"A pool's size must be a whole number from 0 to {MAX_SIZE}.")
         self.size, self._options = size, options
         self._spares: list[Spare] = []
+        self._outdated: list[Spare] = []
         self._reserved: dict[str, Spare] = {}
         self._locks: dict[str, ExitStack] = {}
         self._wanted = asyncio.Event()
@@ -48,15 +51,8 @@ class Pool:
         return sum(spare.is_ready for spare in self._spares)
 
     async def __aenter__(self) -> "Pool":
-        # The file is read once, and not for each session.
-        self._options["policy"] = choose_policy(self._options.get("policy"))
-        self._state, self._kind = open_state(), _kind(self._options)
-        self._policy = _policy(self._options)
-        if self.size and self._options.get("setup"):
-            raise UsageError(
-                "A pool cannot be used with `setup`, whose image depends on the repo. "
-                "Build an image with what you need, or use no pool."
-            )
+        self._state = open_state()
+        self._take_options(self._options)
         try:
             await self._fill()
         except BaseException:
@@ -67,6 +63,15 @@ class Pool:
 
     async def __aexit__(self, *_: object) -> None:
         await to_the_end(self._close())
+
+    def renew(self, **options: Any) -> None:
+        """Take other options. The unused containers are replaced if they no longer suit."""
+        kind = self._kind
+        self._take_options(options)
+        if self._kind != kind:
+            self._outdated += self._spares
+            self._spares = []
+            self._wanted.set()
 
     @asynccontextmanager
     async def open(self, repo: StrPath | None = None, **options: Any) -> AsyncIterator[Session]:
@@ -108,6 +113,16 @@ class Pool:
             if self._reserved.pop(spare.session, None):
                 self._spares.append(spare)
 
+    def _take_options(self, options: dict[str, Any]) -> None:
+        if self.size and options.get("setup"):
+            raise UsageError(
+                "A pool cannot be used with `setup`, whose image depends on the repo. "
+                "Build an image with what you need, or use no pool."
+            )
+        # The file is read once, and not for each session.
+        options = {**options, "policy": choose_policy(options.get("policy"))}
+        self._options, self._kind, self._policy = options, _kind(options), _policy(options)
+
     def _suits(self, options: dict[str, Any]) -> bool:
         is_ours = all(options.get(name) is self._options.get(name) for name in _DECIDING)
         return is_ours or _kind(options) == self._kind
@@ -124,6 +139,8 @@ class Pool:
                 self._wanted.set()
 
     async def _fill(self) -> None:
+        while self._outdated:
+            await self._discard(self._outdated.pop())
         while dead := next((spare for spare in self._spares if not spare.is_ready), None):
             self._spares.remove(dead)
             await self._discard(dead)
@@ -131,17 +148,22 @@ class Pool:
             backend = await in_thread(lambda: open_backend(self._kind[0]))
             image = await backend.find_image(self._kind[1], lambda _: None)
             name, owner = new_id(None), self._state.owner
-            spare = Spare(backend, Blueprint(name, owner, image.id, image.env, self._policy))
+            spare = Spare(backend, Blueprint(name, owner, image.id, image.env, self._policy), image)
             # Or `gc` would take the container for an orphan.
             self._locks[name] = ExitStack()
             self._locks[name].enter_context(SessionLock(self._state, name))
             try:
                 user = user_of(image, self._policy)
-                await spare.start(user, partial(self._scope, backend, image.id, user))
+                scope = partial(self._scope, backend, image.id, user)
+                await spare.start(user, self._likely_variables(image), scope)
             except BaseException:
                 await self._discard(spare)
                 raise
             self._spares.append(spare)
+
+    def _likely_variables(self, image: Image) -> dict[str, str]:
+        """A session that has just these keeps the started shell. None is any session's own."""
+        return {**variables_of(image), **proxy_variables(self._policy.network)}
 
     async def _scope(self, backend: Backend, image: str, user: str, sandbox: Sandbox) -> list[str]:
         state, key = self._state, survey_key(sandbox.container.image or image, user)
@@ -152,9 +174,9 @@ class Pool:
             self._filling = None
             filling.cancel()
             await asyncio.wait([filling])
-        spares, self._spares, reserved = self._spares, [], self._reserved
-        self._reserved = {}
-        await asyncio.gather(*map(self._discard, [*spares, *reserved.values()]))
+        spares = [*self._spares, *self._outdated, *self._reserved.values()]
+        self._spares, self._outdated, self._reserved = [], [], {}
+        await asyncio.gather(*map(self._discard, spares))
 
     async def _discard(self, spare: Spare) -> None:
         try:
@@ -168,8 +190,8 @@ class Pool:
 
 
 def _policy(options: dict[str, Any]) -> Policy:
-    changes: dict[str, Any] = {name: options.get(name) for name in ("network", "memory", "cpus")}
-    return choose_policy(options.get("policy"), **changes)
+    changes = {name: options.get(name) for name in ("allow", "ask", "network", "memory", "cpus")}
+    return choose_policy(options.get("policy"), **given(changes))
 
 
 def _kind(options: dict[str, Any]) -> tuple[Any, ...]:

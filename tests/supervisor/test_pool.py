@@ -4,10 +4,24 @@ import pytest
 
 from geode_sandbox import Pool, Session
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.sandbox.docker_backend import DockerBackend
 from geode_sandbox.supervisor.collecting import collect
 from geode_sandbox.supervisor.records import list_sessions
 from tests.cli.commands import PATIENCE, own_containers
 from tests.helpers import changes, containers_of, docker, make_repo
+from tests.surveys import shared_surveys
+
+PROBE = (
+    "env; ulimit -a; id; umask; grep -E 'Cap|Seccomp|NoNew' /proc/self/status; "
+    "ls /proc/self/fd; ls -A / /tmp ~; cut -d' ' -f2,3 /proc/mounts; "
+    "echo first shell: $(( $$ < $(grep -lx geode-files /proc/[0-9]*/comm | cut -d/ -f3) ))"
+)
+
+
+@pytest.fixture
+def home(home):
+    with shared_surveys():
+        yield home
 
 
 async def until(condition):
@@ -59,12 +73,30 @@ async def test_a_session_starts_its_own_where_none_is_ready_or_none_suits(home):
         await until(lambda: not pool.ready)
         async with pool.open() as session:
             assert (await session.call("bash", command="echo up")).output == "up\n"
+        pool.renew(memory="96m")
         await until(lambda: pool.ready)
-        assert spare not in own_containers()
+        (renewed,) = own_containers()
+        assert docker("inspect", "-f", "{{.HostConfig.Memory}}", renewed).strip() == str(96 * 2**20)
         with pytest.raises(UsageError, match="/absent"):
             async with pool.open("/absent"):
                 pass
     assert own_containers() == []
+
+
+async def test_a_pooled_container_is_as_a_cold_one_and_keeps_its_started_shell(home, monkeypatch):
+    async def seen(opening):
+        async with opening as session:
+            fields = "{{json .HostConfig}} {{json .Config}}"
+            built = docker("inspect", "-f", fields, *containers_of(session.id))
+            result = await session.call("bash", command=PROBE)
+            return sorted([*result.output.splitlines(), built.replace(session.id, "")])
+
+    async with Pool(size=1, allow=["example.invalid"]) as pool:
+        cold = await seen(Session.open(allow=["example.invalid"]))
+        assert "first shell: 1" in cold
+        monkeypatch.delattr(DockerBackend, "find_image")  # The pool has found it already.
+        monkeypatch.setattr(pool, "size", 0)
+        assert await seen(pool.open()) == cold
 
 
 async def test_a_pool_that_cannot_work_says_so(home):
