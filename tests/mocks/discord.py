@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from contextlib import suppress
 
 from aiohttp import web
@@ -70,6 +71,7 @@ class MockDiscord(MockMessenger):
         require(len(body["nonce"]) <= 25, "Must be 25 or fewer in length.")
         require(body.get("allowed_mentions", {}).get("parse") == [], "it would ping someone")
         require(body.get("flags", 0) & _SUPPRESS_EMBEDS, "it would fetch links")
+        require(not re.search(r"\]\(\s*<?https?:", text), "it would hide a link's address")
         in_thread = where in self._parents
         return Post(self._parents[where], where, text) if in_thread else Post(where, None, text)
 

@@ -62,7 +62,8 @@ class MockTelegram(MockMessenger):
         require(text.strip() and utf16_size(text) <= 4096, "message is empty, or too long")
         require("parse_mode" not in body and len(entities) <= 100, "markup, or too many entities")
         code = [(e["offset"], e["length"]) for e in entities if e["type"] in ("code", "pre")]
-        for name in re.finditer(r"@[a-zA-Z0-9_]+", text):
+        # TDLib's fix_formatted_text drops these marks, and only then looks for names.
+        for name in re.finditer("@([\u030a\u0333\u033f\u2028-\u202e]*[a-zA-Z0-9_])+", text):
             start, end = utf16_size(text[: name.start()]), utf16_size(text[: name.end()])
             require(any(at <= start and end <= at + n for at, n in code), "it would ping someone")
         previews = json.loads(body.get("link_preview_options", "{}"))

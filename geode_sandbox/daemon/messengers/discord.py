@@ -21,17 +21,20 @@ from geode_sandbox.daemon.messengers.platform import (
 
 _TYPED = discord.MessageType.default, discord.MessageType.reply
 _AUTHENTICATION_FAILED = 4004
+_MASKED_LINK = re.compile(r"\]\((?=[\s<]*[\w\\+.-]+:)")
 
 
 class Discord:
     limit = 2000
-    size = staticmethod(utf16_size)
 
     def __init__(self, token: str, url: str | None) -> None:
         self._token = token
         self._client: discord.Client | None = None
         Route.BASE = url.rstrip("/") if url else Route.BASE
         discord.VoiceClient.warn_nacl = discord.VoiceClient.warn_dave = False
+
+    def size(self, text: str) -> int:
+        return utf16_size(_unmasked(text))
 
     async def listen(self, receive: Receive, connected: Callable[[], None]) -> None:
         try:
@@ -61,7 +64,7 @@ class Discord:
             raise ConnectionError("Discord is not connected")
         try:
             await self._client.get_partial_messageable(int(place.thread or place.channel)).send(
-                text,
+                _unmasked(text),
                 allowed_mentions=discord.AllowedMentions.none(),
                 suppress_embeds=True,
                 nonce=hashlib.sha256(key.encode()).hexdigest()[:25],
@@ -70,6 +73,11 @@ class Discord:
             if error.status in (400, 403, 404):
                 raise Undeliverable(f"Discord refused a post: {error}.") from error
             raise
+
+
+def _unmasked(text: str) -> str:
+    """A bot's `[label](address)` would show only the label. With a space, both are seen."""
+    return _MASKED_LINK.sub("] (", text)
 
 
 class _Client(discord.Client):

@@ -23,7 +23,8 @@ from geode_sandbox.daemon.messengers.platform import (
 
 _POLL_SECONDS = 30
 _MAX_ENTITIES = 100
-_MENTION = re.compile(r"@\w+", re.ASCII)
+# Telegram drops these marks before it looks for names, so one cannot keep `@` and a name apart.
+_MENTION = re.compile("@[\\w\u030a\u0333\u033f\u2028-\u202e]+", re.ASCII)
 
 # It is about the type of `retry_after`, and both types are handled.
 warnings.filterwarnings("ignore", category=PTBDeprecationWarning, message=".*retry_after")
