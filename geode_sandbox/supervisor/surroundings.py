@@ -6,21 +6,29 @@ The daemon runs a command's session only where its own surroundings would make n
 import hashlib
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
 from geode_sandbox.config.folders import config_folder
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS
+from geode_sandbox.models.providers import KEY_VARIABLES, PROVIDERS, TYPESAFE
 
 # Keys, the engine, package hosts, proxies, certificates, and git's ignore rules.
 _READ = re.compile(
-    r".*_API_KEY|.*_PROXY|.*_CA_BUNDLE|(DOCKER|PIP|NPM_CONFIG|SSL|GIT_SSL|GIT_CONFIG|OTEL)_.*"
-    r"|KUBECONFIG|NODE_EXTRA_CA_CERTS|XDG_CONFIG_HOME|HOME",
+    r".*_PROXY|.*_CA_BUNDLE|(DOCKER|PIP|NPM_CONFIG|SSL|GIT_SSL|GIT_CONFIG|OTEL)_.*"
+    r"|KUBECONFIG|NODE_EXTRA_CA_CERTS|XDG_CONFIG_HOME|HOME|" + "|".join(KEY_VARIABLES),
     re.IGNORECASE,
 )
+# A shell sets these for itself, so they differ between any two commands.
+_OF_A_SHELL = re.compile(r"_|PWD|OLDPWD|SHLVL")
+
+
+class Use(NamedTuple):
+    variable: str
+    address: str | None
+    """None is the provider's own."""
 
 
 class Surroundings(BaseModel, frozen=True):
@@ -41,30 +49,45 @@ def difference(theirs: Surroundings, options: dict[str, Any]) -> str | None:
     from geode_sandbox.supervisor.mcp_roster import Roster, sealed_servers
     from geode_sandbox.supervisor.options import choose_policy
 
-    ours = surroundings()
+    ours, settings = surroundings(), load_settings()
     if theirs.code != ours.code:
         return "it runs another version, or has not been restarted since an upgrade"
     if theirs.config != ours.config:
         return "it has another config.toml"
     roster = Roster(policy := choose_policy(options.get("policy")))
     roster.add_given(sealed_servers(options.get("mcp_servers")))
-    roster.add_configured(load_settings(), None)
-    named = {*policy.secrets, *roster.host_variables}
-    if options.get("setup") or {*policy.network.allow, *options.get("allow", ())} & {
-        *PACKAGE_CLIENTS
-    }:
+    roster.add_configured(settings, None)
+    named = {*policy.secrets, *roster.host_variables, settings.search.key}
+    hosts = {each.lower() for each in (*policy.network.allow, *options.get("allow", ()))}
+    if options.get("setup") or hosts & {*PACKAGE_CLIENTS}:
         named |= {"PATH", "VIRTUAL_ENV"}  # They decide which client's settings are found.
-    with suppress(OSError):
-        named |= set(
-            re.findall(r"\$\{(\w+)", (config_folder() / "config.toml").read_text("latin-1"))
-        )
     for name in sorted({*theirs.variables, *ours.variables}):
-        # A key that only the daemon has is the reason to run one.
-        is_lent = name.endswith("_API_KEY") and name not in theirs.variables
-        differs = theirs.variables.get(name) != ours.variables.get(name)
-        if differs and not is_lent and (name in named or _READ.fullmatch(name)):
+        if theirs.variables.get(name) == ours.variables.get(name):
+            continue
+        is_lent = name in KEY_VARIABLES and name not in theirs.variables
+        if name in named or (_READ.fullmatch(name) and not is_lent):
             return f"its {name} is not yours"
+        if (settings.hooks or settings.observers) and not _OF_A_SHELL.fullmatch(name):
+            return f"its {name} is not yours, and a hook or an observer may read that"
     return None
+
+
+def borrowed_keys(theirs: Surroundings, options: dict[str, Any]) -> set[Use]:
+    """The keys that these options need, and that only this process has."""
+    only_ours = os.environ.keys() - theirs.variables.keys()
+    return {use for use in keys_used(options) if use.variable in only_ours}
+
+
+def keys_used(options: dict[str, Any]) -> set[Use]:
+    model, judge = (str(options.get(name) or "").strip() for name in ("model", "judge_model"))
+    if options.get("judge") == "jev" and "/" not in judge:
+        judge = f"{TYPESAFE.name}/"
+    return {
+        Use(provider.key_variable, options.get(address))
+        for spec, address in ((model, "base_url"), (judge, "judge_base_url"))
+        for provider in (*PROVIDERS.values(), TYPESAFE)
+        if spec.partition("/")[0] == provider.name or spec in provider.windows
+    }
 
 
 def _hash(value: str) -> str:

@@ -1,9 +1,15 @@
+import asyncio
 import json
 import os
 import re
 import signal
 
+import pytest
+
+from geode_sandbox.supervisor.daemon_client import DaemonRefused, ask_daemon
+from geode_sandbox.supervisor.surroundings import difference, surroundings
 from tests.cli.commands import PATIENCE, in_terminal, json_of, started, succeeds, wait_for
+from tests.daemon.running import serving
 from tests.helpers import containers_of, gsb, make_repo, write_replay
 
 ALONE = {"GEODE_SANDBOX_NO_DAEMON": "1"}
@@ -79,3 +85,51 @@ def test_a_chat_keeps_its_shell_and_has_its_commands(api, puppet, tmp_path):
     assert "From the replay" in succeeds("chat", *options, input=script, cwd=tmp_path)
     assert [(repo / name).read_text() for name in ("a.txt", "b.txt")] == ["one\n", "yes\n"]
     assert served(api, "talk") == ["completed"] * 3
+
+
+def test_the_daemons_key_is_lent_openly_to_its_own_address_and_a_full_lane_is_waited_for(
+    home, puppet, monkeypatch
+):
+    key = "GEODE_SANDBOX_LOCAL_API_KEY"
+    limits = "[daemon]\nturns = 1\nlive_sessions = 2\nlane_wait_seconds = 0.01"
+    monkeypatch.setenv(key, "the-daemons-key")
+
+    def refused(cause, **options):
+        body = {"options": options, "asks": False, "surroundings": dict(surroundings())}
+        with pytest.raises(DaemonRefused, match=cause) as refusal:
+            asyncio.run(ask_daemon("POST", "/cli/sessions", body))
+        assert refusal.value.kind == "Conflict", "With any other, the command would not run alone."
+
+    with serving(*puppet.options, config=limits) as api:
+        monkeypatch.delenv(key)
+        api.events(other := api.begin(api.new(), "hang on").partition("/turns")[0], "turn_started")
+        with started("run", "Hello", *puppet.options, "--id", "lent", "--rm") as process:
+            wait_for(lambda: "geode_turns_waiting 1.0" in api.http.get("/metrics").text)
+            refused("all of its live sessions are in use")
+            api.http.post(f"{other}/cancel")
+            _, said = process.communicate(timeout=PATIENCE)
+        assert f"You have no {key}, so the daemon's is used" in str(said)
+        assert served(api, "lent") == ["completed"]
+        refused(f"{key} is not for that address", model=puppet.spec, base_url=f"{puppet.url}/other")
+
+
+@pytest.mark.parametrize(
+    ("config", "variable", "differs"),
+    [
+        ("", "ANTHROPIC_API_KEY", False),
+        ("", "TEAM", False),
+        ('policy = "secret.toml"', "STRIPE_API_KEY", True),
+        ('[search]\nprovider = "brave"\nsecret = "FINDER"', "FINDER", True),
+        ('[[hooks]]\nevent = "PreToolUse"\ncommand = "true"', "TEAM", True),
+        ('[[hooks]]\nevent = "PreToolUse"\ncommand = "true"', "OLDPWD", False),
+    ],
+)
+def test_a_variable_that_only_the_daemon_has_reaches_no_secret_or_hook(
+    config, variable, differs, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GEODE_SANDBOX_HOME", str(tmp_path))
+    (tmp_path / "config.toml").write_text(config)
+    (tmp_path / "secret.toml").write_text('[secrets.STRIPE_API_KEY]\nhosts = ["a.example"]')
+    theirs = surroundings()
+    monkeypatch.setenv(variable, "the daemon's")
+    assert (variable in (difference(theirs, {}) or "")) == differs

@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import web
 from pydantic import BaseModel
 
+from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Event, Notice
 from geode_sandbox.core.tasks import to_the_end
@@ -25,8 +26,11 @@ from geode_sandbox.daemon.hosting import on_the_loop
 from geode_sandbox.daemon.logs import log_failure
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.supervisor.daemon_wire import METHODS, encoded, kind_of
+from geode_sandbox.supervisor.options import choose_options
 from geode_sandbox.supervisor.session import Session
-from geode_sandbox.supervisor.surroundings import Surroundings, difference
+from geode_sandbox.supervisor.surroundings import Surroundings, borrowed_keys, difference, keys_used
+
+_OF_MODELS = ("model", "base_url", "judge", "judge_model", "judge_base_url")
 
 
 class _Opening(BaseModel, extra="forbid"):
@@ -45,8 +49,8 @@ class _Call(BaseModel, extra="forbid"):
 class _Attached:
     session: Session
 
-    def __init__(self) -> None:
-        self.backlog = Backlog()
+    def __init__(self, surroundings: Surroundings) -> None:
+        self.surroundings, self.backlog = surroundings, Backlog()
         self.call: asyncio.Task[Any] | None = None
         self.is_turn = False
 
@@ -88,13 +92,26 @@ class Commands:
         self._daemon.turns.refuse_if_draining()
         if reason := difference(wanted.surroundings, wanted.options):
             raise Conflict(reason)
+        if not self._daemon.hosting.live.has_room():
+            raise Conflict("all of its live sessions are in use")
+        attached = _Attached(wanted.surroundings)
+        models = {name: wanted.options.get(name) for name in _OF_MODELS}
+        self._lend_keys(attached, choose_options(**models).model_dump())
         with self._daemon.hosting.pool.reserving(wanted.options) as name:
-            holding = asyncio.create_task(self._hold(name, wanted, attached := _Attached()))
+            holding = asyncio.create_task(self._hold(name, wanted, attached))
             try:
                 return await asking.stream(attached.backlog)
             finally:
                 holding.cancel()
                 await to_the_end(asyncio.wait([holding]))
+
+    def _lend_keys(self, attached: _Attached, options: dict[str, Any]) -> None:
+        """Never unsaid, and only for an address that the operator has given that key to."""
+        known = keys_used(self._daemon.terms.options) | keys_used(load_settings().model_dump())
+        for use in borrowed_keys(attached.surroundings, options):
+            if use.address is not None and use not in known:
+                raise Conflict(f"the daemon's {use.variable} is not for that address")
+            attached.relay(Notice(f"You have no {use.variable}, so the daemon's is used."))
 
     async def _hold(self, name: str, wanted: _Opening, attached: _Attached) -> None:
         hosting = self._daemon.hosting
@@ -139,9 +156,12 @@ class Commands:
             request = TurnRequest(session=name, prompt=prompt, mode="ipc", creates=False)
             if self._daemon.lanes.running >= self._daemon.settings.turns:
                 attached.relay(Notice("The daemon is running all the turns it may, so this waits."))
-            self._daemon.turns.accept(request)
+            # Without a daemon it would have run, so it is not refused for a long wait.
+            self._daemon.turns.accept(request, patient=True)
             attached.call = asyncio.create_task(self._daemon.turns.result(name, request.id))
         else:
+            if wanted.method == "switch_model":
+                self._lend_keys(attached, dict(zip(_OF_MODELS, wanted.arguments, strict=False)))
             attached.call = asyncio.create_task(self._other(attached.session, wanted))
         attached.is_turn = wanted.method == "run"
         attached.call.add_done_callback(partial(attached.reply, METHODS[wanted.method]))
