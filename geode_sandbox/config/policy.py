@@ -40,7 +40,15 @@ def _enough_memory(size: int) -> int:
     return size
 
 
+def _enough_disk(size: int) -> int:
+    if size < 2**20:
+        raise ValueError("a container needs at least 1m. Write the unit too, as in 20g")
+    return size
+
+
 def _tool_name(name: str) -> str:
+    if name in TOOL_NAMES:
+        return name
     # A misspelt name in `deny` would deny nothing.
     if "?" in name or "[" in name:
         raise ValueError(f"{name!r} is not a tool's name. The only wildcard is *")
@@ -80,7 +88,7 @@ class ContainerPolicy(Table, frozen=True):
     memory: Annotated[Size, AfterValidator(_enough_memory)] = 4 * 2**30
     cpus: float = Field(2, ge=0.01, allow_inf_nan=False)
     pids: int = Field(1024, ge=8)
-    disk: Size = 20 * 2**30
+    disk: Annotated[Size, AfterValidator(_enough_disk)] = 20 * 2**30
     runtime: str | None = None
     """One that the engine knows by this name, such as `runsc`."""
     sudo: bool = False

@@ -33,11 +33,28 @@ class Settings(Table, frozen=True):
     opentelemetry: bool = False
     mcp: McpSettings = Field(default_factory=McpSettings)
     kubernetes: KubernetesSettings = KubernetesSettings()
-    daemon: DaemonSettings = DaemonSettings()
+    daemon: DaemonSettings = Field(default_factory=DaemonSettings)
     search: SearchSettings = SearchSettings()
 
 
+_last_sound: list[Settings] = []
+
+
 def load_settings() -> Settings:
+    try:
+        return read_settings()
+    except UsageError:
+        if not _last_sound:
+            raise
+        return _last_sound[0]
+
+
+def fall_back_on(settings: Settings) -> None:
+    """For a process that must outlast a slip in the editing of config.toml."""
+    _last_sound[:] = [settings]
+
+
+def read_settings() -> Settings:
     path = config_folder() / "config.toml"
     if not os.path.lexists(path):
         return Settings()

@@ -7,27 +7,30 @@ from typing import Any
 from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.folders import config_folder, shipped
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.config.settings import load_settings
+from geode_sandbox.config.settings import read_settings
 from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.supervisor.options import Options, choose_policy, default_model, given
 
-_NOT_THE_OPERATORS = ("mode", "task", "title", "keep", "is_setup", "guarded_by")
+_NOT_THE_OPERATORS = (
+    *("mode", "task", "title", "keep", "is_setup", "guarded_by", "own_tools", "launch"),
+)
+_OF_THE_POLICY = ("policy", "allow", "ask", "network", "memory", "cpus")
 
 
 def configure(changes: dict[str, Any], chosen: dict[str, Any]) -> tuple[DaemonSettings, Terms]:
     """From the command line come keys of `[daemon]`, and the options that it shares with `run`."""
     options = {key: value for key, value in chosen.items() if key in Options.model_fields}
     rules = {key: value for key, value in chosen.items() if key not in options}
-    values = _anchored(load_settings().daemon)
+    values = _anchored((configured := read_settings()).daemon)
     for key, value in given(changes).items():
         adds = isinstance(value, list | dict)
         values[key] = _joined(values[key], value) if adds else value
     settings = validated(DaemonSettings, values, "The options")
     policy = _with_tools(choose_policy(settings.policy, **rules), settings.allow_tools)
     repos = {name: _checked_repo(name, where) for name, where in settings.repos.items()}
-    is_chosen = "model" in {**settings.session, **options} or load_settings().model is not None
+    is_chosen = "model" in {**settings.session, **options} or configured.model is not None
     return settings, Terms(policy, _session_options(settings.session, options), repos, is_chosen)
 
 
@@ -43,7 +46,9 @@ def _anchored(settings: DaemonSettings) -> dict[str, Any]:
     if not (shipped("policies") / f"{settings.policy}.toml").is_file():
         values["policy"] = anchor(settings.policy)
     for key, value in settings.session.items():
-        if key.endswith("model") and str(value).startswith("replay/"):
+        if key == "mcp_servers" and isinstance(value, str):
+            values["session"][key] = anchor(value)
+        elif key.endswith("model") and str(value).startswith("replay/"):
             values["session"][key] = f"replay/{anchor(value.removeprefix('replay/'))}"
     return values
 
@@ -68,7 +73,7 @@ def _checked_repo(name: str, where: str) -> str:
         return where
     if not where or not Path(where).expanduser().is_dir():
         raise UsageError(f"daemon.repos.{name}, or --repo: {where!r} is not a folder. Check it.")
-    return os.path.abspath(os.path.expanduser(where))
+    return os.path.realpath(os.path.expanduser(where))  # As a session's record has it.
 
 
 def _is_url(where: str) -> bool:
@@ -79,6 +84,8 @@ def _session_options(configured: dict[str, Any], chosen: dict[str, Any]) -> dict
     source = f"{config_folder() / 'config.toml'}: [daemon.session]"
     if fixed := [key for key in _NOT_THE_OPERATORS if key in configured]:
         raise UsageError(f"{source}: the daemon sets {fixed[0]} itself. Remove it.")
+    if ruled := [key for key in _OF_THE_POLICY if key in configured]:
+        raise UsageError(f"{source}: {ruled[0]} belongs in the file that daemon.policy names.")
     validated(Options, {"image": "base", **configured}, source)
     if "model" in chosen:  # An address goes only with its own model, and so with its own key.
         configured = {key: value for key, value in configured.items() if key != "base_url"}

@@ -1,12 +1,13 @@
 """The daemon's parts, joined. Nothing here knows of HTTP."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.core.errors import GeodeError
-from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.daemon.hosting import Hosting
 from geode_sandbox.daemon.lanes import Lanes
 from geode_sandbox.daemon.ledger import Hosted, Ledger
@@ -15,7 +16,10 @@ from geode_sandbox.daemon.metrics import Metrics
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.daemon.turns import Turns
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor import collecting
+from geode_sandbox.supervisor.options import choose_options
 
 _SWEEP_SECONDS = 3600
 
@@ -74,10 +78,33 @@ class Daemon:
             await self.hosting.remove(name)
         log("session_removed", session=name)
 
+    async def sweep(self) -> None:
+        """It removes containers as `gc` would, but no records, and nothing of a command's."""
+        self.ledger.sweep()
+        state, oldest = self.ledger.state, time.time() - collecting.IDLE_DAYS * 86400
+        backend = await in_thread(
+            lambda: open_backend(choose_options(**self.terms.options).backend)
+        )
+        # A crash leaves the pool's locks. Another machine's containers can have our owner's label.
+        left = {lock.name for lock in state.subfolder("locks").iterdir()}
+        removed = await collecting.remove_orphans(backend, state, left)
+        for record, mode in self.ledger.sessions():
+            if (
+                mode != "ipc"
+                and record.container
+                and not record.is_open
+                and record.used_at < oldest
+            ):
+                async with self.lanes.session(record.id, patient=True):
+                    removed += await collecting.remove_idle(state, record)
+        if removed:
+            log("containers_removed", sessions=removed)
+
     async def _reopen(self, left_open: list[Hosted]) -> None:
         """Their guests may still be running, with a shell, services and outcomes to collect."""
         for record, mode in left_open:
-            request = TurnRequest(session=record.id, prompt=None, creates=False)
+            is_chat = bool(record.options.get("is_chat"))
+            request = TurnRequest(session=record.id, prompt=None, is_chat=is_chat, creates=False)
             if self.turns.unfinished(record.id) or self.turns.is_draining:
                 continue
             try:
@@ -93,7 +120,7 @@ class Daemon:
     async def _sweep(self) -> None:
         while True:
             try:
-                self.ledger.sweep()
+                await self.sweep()
             except GeodeError as error:
                 log_failure("sweep_failed", error)
             await asyncio.sleep(_SWEEP_SECONDS)

@@ -48,10 +48,10 @@ class Hosting:
         raise no_session(name)
 
     async def create(self, repo: str | None, policy: Policy) -> str:
-        budget = self._terms.time_budget("daemon", None)
+        own = self._options("daemon", None, is_chat=False)
         with self.pool.reserving({**self._terms.options, "policy": policy}) as name:
-            opening = self._new(name, "daemon", self._terms.repo(repo), policy, budget)
-            async with self.live.use(name, opening, self._fit(None, budget)):
+            opening = self._new(name, "daemon", self._terms.repo(repo), policy, own)
+            async with self.live.use(name, opening, self._fit(None, own)):
                 return name
 
     def session(self, request: TurnRequest) -> AbstractAsyncContextManager[Session]:
@@ -63,16 +63,16 @@ class Hosting:
             again = partial(Session.resume, name, on_event=self.observer(name))
             return self.live.use(name, again)
         mode = hosted.mode if hosted else request.mode
-        budget = self._terms.capped_budget(mode, request.time_budget)
+        own = self._options(mode, request.time_budget, request.is_chat)
         if hosted is None:
             policy, repo = self._terms.narrowed(request.tools), self._terms.repo(request.repo)
             if request.policy:
                 policy = self._terms.tightened(name, Policy.model_validate(request.policy))
                 policy = policy if request.tools is None else with_only(policy, request.tools)
-            opening = self._new(name, mode, repo, policy, budget, request.keep)
+            opening = self._new(name, mode, repo, policy, {**own, "keep": request.keep})
         else:
-            opening = partial(self._woken, name, request.tools, budget)
-        return self.live.use(name, opening, self._fit(request.tools, budget))
+            opening = partial(self._woken, name, request.tools, own)
+        return self.live.use(name, opening, self._fit(request.tools, own))
 
     async def remove(self, name: str) -> None:
         await self.live.stop(name)
@@ -107,21 +107,15 @@ class Hosting:
             self._ledger.settle_claim(name)
 
     def _new(
-        self,
-        name: str,
-        mode: Mode,
-        repo: str | None,
-        policy: Policy,
-        budget: float,
-        keep: bool = True,
+        self, name: str, mode: Mode, repo: str | None, policy: Policy, own: dict[str, Any]
     ) -> Opening:
-        options = {"keep": keep, **self._terms.options, "mode": mode, "time_budget": budget}
-        options |= {"repo": repo, "policy": policy, "id": name, **self._ears(name, mode)}
+        options = {"keep": True, **own, "mode": mode, "repo": repo, "policy": policy, "id": name}
+        options |= self._ears(name, mode)
         return partial(self._claimed, name, mode, partial(self.pool.open_as, **options))
 
     @asynccontextmanager
     async def _woken(
-        self, name: str, tools: list[str] | None, budget: float
+        self, name: str, tools: list[str] | None, own: dict[str, Any]
     ) -> AsyncIterator[Session]:
         (record, mode), state = self.find(name), self._ledger.state
         stored = Policy.model_validate(record.policy)
@@ -129,14 +123,18 @@ class Hosting:
         if (policy := policy if tools is None else with_only(policy, tools)) != stored:
             with SessionLock(state, name):
                 Sessions(state).update(record, policy=policy.model_dump())
-        options = {k: v for k, v in self._terms.options.items() if k not in _OF_THE_CONTAINER}
+        options = {k: v for k, v in own.items() if k not in _OF_THE_CONTAINER}
         # Nobody is there to be asked, and a thread must outlive the `gc` of its container.
-        options |= {"rebuild": True, "time_budget": budget, **self._ears(name, mode)}
+        options |= {"rebuild": True, **self._ears(name, mode)}
         async with Session.resume(name, **options) as session:
             yield session
 
-    def _fit(self, tools: list[str] | None, budget: float) -> object:
-        return tools, budget, self._terms.policy, self._terms.options
+    def _options(self, mode: Mode, time_budget: float | None, is_chat: bool) -> dict[str, Any]:
+        budget = self._terms.capped_budget(mode, time_budget)
+        return {"is_chat": is_chat, **self._terms.options, "time_budget": budget}
+
+    def _fit(self, tools: list[str] | None, own: dict[str, Any]) -> object:
+        return tools, own, self._terms.policy
 
     def _ears(self, name: str, mode: Mode) -> dict[str, Any]:
         doors = self._settings.approvers

@@ -4,8 +4,9 @@ import hashlib
 import json
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
+from geode_sandbox.config.channels import PlatformName
 from geode_sandbox.config.secrets import seal, unseal
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.daemon.requests import Mode, TurnRequest
@@ -32,6 +33,14 @@ _DELETE_ENDED = "DELETE FROM turns WHERE ending IS NOT NULL"
 class Hosted(NamedTuple):
     record: SessionRecord
     mode: Mode
+
+    @property
+    def belongs_to(self) -> str | None:
+        """What alone may give it a turn, unless a request made it. No request chooses an id."""
+        if self.mode == "daemon":
+            is_thread = self.record.id.partition("-")[0] in get_args(PlatformName)
+            return "a chat thread" if is_thread else None
+        return "a command" if self.mode == "ipc" else "a job"
 
 
 class StoredTurn(NamedTuple):

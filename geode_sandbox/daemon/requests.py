@@ -24,6 +24,8 @@ class TurnRequest(BaseModel, frozen=True, extra="forbid"):
     """Another session's. One that this request makes gets nothing which that lacks."""
     time_budget: float | None = None
     """Seconds. Left out, it is the operator's or else the mode's."""
+    is_chat: bool = False
+    """Whether a person reads the answer, and can reply to a question."""
     creates: bool = True
     """Whether to make the session if there is none by this id."""
     repo: str | None = None

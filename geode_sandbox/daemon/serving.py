@@ -14,6 +14,7 @@ from aiohttp import web
 from aiohttp.typedefs import Middleware
 
 from geode_sandbox.config.daemon import DaemonSettings
+from geode_sandbox.config.settings import fall_back_on, read_settings
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.daemon.api.access import Listener, listener, token_guard
 from geode_sandbox.daemon.api.app import application
@@ -37,6 +38,7 @@ Configure = Callable[[], tuple[DaemonSettings, Terms]]
 
 async def serve(configure: Configure) -> None:
     settings, terms = configure()
+    fall_back_on(read_settings())
     where = listener(settings)
     guard = where and token_guard(settings, where)
     start_logging()
@@ -62,7 +64,7 @@ async def serve(configure: Configure) -> None:
             for end in ends:
                 end.cancel()
             await daemon.halt()
-    with suppress(GeodeError):  # config.toml may have been spoilt since the start.
+    with suppress(GeodeError):  # config.toml may since have named one that cannot be loaded.
         await announce("shutdown")
     log("stopped")
 
@@ -72,7 +74,10 @@ async def _reload(daemon: Daemon, configure: Configure) -> None:
     try:
         _, terms = configure()
         await check_readiness(terms)
+        sound = read_settings()
+        daemon.hosting.pool.renew(policy=terms.policy, **terms.options)
         daemon.terms.become(terms)
+        fall_back_on(sound)
         log("config_reloaded", tools=_tools(terms))
         await announce("config_reloaded")
     except GeodeError as error:

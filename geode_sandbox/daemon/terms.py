@@ -5,6 +5,7 @@ from typing import Any
 
 from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import Policy, ToolPolicy
+from geode_sandbox.config.settings import load_settings
 from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.text import one_line
 from geode_sandbox.daemon.errors import Conflict, Forbidden
@@ -57,9 +58,14 @@ class Terms:
             )
         return policy
 
+    def still_allowed(self, tools: list[str] | None) -> list[str] | None:
+        """A reload may have taken away a tool that a channel lists."""
+        return tools and [t for t in tools if self.policy.tools.ruling(t).decision != "deny"]
+
     def tightened(self, session: str, stored: Policy) -> Policy:
         """A session loses whatever the operator has taken away since it was made."""
-        now = self.policy.overridden({})  # With every key set, every key takes part.
+        # With every key set, every key takes part.
+        now = load_settings().search.with_key(self.policy).overridden({})
         both = narrow(stored, now).policy
         built = both.container.user, both.container.sudo, both.network.mode, now.container.runtime
         box = stored.container
@@ -70,13 +76,25 @@ class Terms:
             )
         known = {*now.network.ask, *now.network.allow}
         asked = [host for host in both.network.ask if host in known]
+        patterns = {
+            key: _narrower(getattr(stored.workspace, key), getattr(now.workspace, key))
+            for key in ("exclude", "protect")
+        }
         return stored.model_copy(
             update={
+                "container": both.container,
+                "workspace": both.workspace.model_copy(update=patterns),
                 "tools": with_only(both, now.tools.allow + now.tools.ask).tools,
                 "network": both.network.model_copy(update={"ask": asked}),
                 "secrets": {name: v for name, v in both.secrets.items() if name in now.secrets},
             }
         )
+
+
+def _narrower(old: list[str], new: list[str]) -> list[str]:
+    """Of two lists of patterns: what either matches, and only the exceptions that both make."""
+    kept = [line for line in old if line in new or not line.startswith("!")]
+    return kept + [line for line in new if line not in old and not line.startswith("!")]
 
 
 def with_only(policy: Policy, tools: list[str]) -> Policy:

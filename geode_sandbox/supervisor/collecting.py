@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store.blobs import Blobs
@@ -75,18 +76,32 @@ async def _collect_on(
         if record.is_open or expired or unwanted:
             with suppress(SessionBusy):
                 await _retire(backend, state, record, expired, collected)
-    known = {record.id for record in Sessions(state).all()}
-    for name in housed - known - set(collected.sessions):
-        with suppress(SessionBusy), SessionLock(state, name, patience=0):
-            if name not in {record.id for record in Sessions(state).all()}:
-                await backend.remove_containers(state.owner, name)
-                collected.containers.append(name)
+    collected.containers += await remove_orphans(backend, state, housed - set(collected.sessions))
     in_use = {record.image for record in Sessions(state).all()}
     collected.images += await remove_copies(backend, state)
     # Other versions' images and toolboxes may be serving other state folders.
     images, volumes = await backend.sweep(state.owner, in_use, idle_days, max(idle_days, IDLE_DAYS))
     collected.images += images
     collected.volumes += volumes
+
+
+async def remove_orphans(backend: Backend, state: StateFolder, names: set[str]) -> list[str]:
+    """Of these sessions, the containers that no record names and that no process holds."""
+    removed = []
+    for name in names - {record.id for record in Sessions(state).all()}:
+        with suppress(SessionBusy), SessionLock(state, name, patience=0):
+            if name not in {record.id for record in Sessions(state).all()}:
+                await backend.remove_containers(state.owner, name)
+                removed.append(name)
+    return removed
+
+
+async def remove_idle(state: StateFolder, record: SessionRecord) -> list[str]:
+    """One session's container, unless it is in use or has changes not yet applied."""
+    collected, backend = Collected(), await in_thread(lambda: open_backend(record.backend))
+    with suppress(SessionBusy):
+        await _retire(backend, state, record, False, collected)
+    return collected.containers
 
 
 async def _retire(

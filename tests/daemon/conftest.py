@@ -4,6 +4,13 @@ from geode_sandbox.store.state import open_state
 from tests.daemon.puppet import Puppet
 from tests.daemon.running import serving
 from tests.helpers import containers, docker, make_repo
+from tests.surveys import shared_surveys
+
+
+@pytest.fixture
+def home(home):
+    with shared_surveys():
+        yield home
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +29,7 @@ def module_daemon(puppet, tmp_path_factory):
         patch.setenv("GEODE_SANDBOX_HOME", str(home))
         owner = open_state().owner
         try:
-            with serving(*options, "--approver", "http", "--pool", 1) as served:
+            with shared_surveys(), serving(*options, "--approver", "http", "--pool", 1) as served:
                 yield home, served
         finally:
             if left := containers(f"geode-sandbox.owner={owner}"):

@@ -11,6 +11,7 @@ import httpx2
 import pytest
 
 from geode_sandbox.supervisor.daemon_client import DaemonRefused, ask_daemon, socket_path
+from geode_sandbox.supervisor.options import Options
 from tests.cli.commands import PATIENCE, json_of, own_containers, wait_for
 from tests.helpers import containers_of, gsb
 
@@ -127,16 +128,21 @@ def test_an_approval_is_answered_by_its_id_and_only_by_an_approver(api):
         ({"policy": {"container": {"user": "root"}}}, 403, "container.user"),
         ({"policy": {"container": {"memory": "64g"}}}, 403, "container.memory"),
         ({"policy": {"container": {"memory": "9" * 400}}}, 400, "container.memory"),
+        ({"policy": {"container": {"disk": 1}}}, 400, "container.disk"),
         ({"policy": {"secrets": {"PATH": {"hosts": ["a.example"]}}}}, 403, "secrets.PATH"),
         ({"policy": {"extends": "untrusted"}}, 403, "extends"),
         ({"policy": "untrusted"}, 400, "policy"),
-        ({"image": "busybox"}, 400, "unknown key 'image'"),
-        ({"model": "replay//etc/passwd"}, 400, "unknown key 'model'"),
     ],
 )
 def test_a_request_cannot_widen_the_policy(api, body, status, cause):
     reply = api.http.post("/v1/sessions", json=body)
     assert (reply.status_code, cause in reply.json()["error"]) == (status, True), reply.text
+
+
+def test_a_request_can_set_no_option_of_a_session(api):
+    for name in Options.model_fields:
+        reply = api.http.post("/v1/sessions", json={name: "x"})
+        assert (reply.status_code, f"unknown key {name!r}" in reply.text) == (400, True)
 
 
 def test_a_request_can_narrow_the_policy(api):

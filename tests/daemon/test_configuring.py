@@ -1,6 +1,7 @@
 import pytest
 
 from geode_sandbox.config.policy import load_policy
+from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.daemon.api.access import listener, token_guard
 from geode_sandbox.daemon.configuring import configure
@@ -24,6 +25,8 @@ def write(tmp_path, monkeypatch):
         ('repos = { app = "absent" }', "daemon.repos.app"),
         ("session = { budgt = 1 }", r"\[daemon.session\]: unknown key 'budgt'"),
         ('session = { mode = "bench" }', "sets mode itself"),
+        ("session = { launch = {} }", "sets launch itself"),
+        ('session = { memory = "1g" }', "memory belongs in the file that daemon.policy names"),
         ('policy = "absent"', "no policy"),
         ('http = "localhost"', "daemon.http"),
         ('http = "127.0.0.1:99999"', "daemon.http"),
@@ -40,7 +43,10 @@ def test_a_mistake_names_its_key(write, config, named):
 
 def test_options_add_to_the_file_whose_paths_start_beside_it(write, tmp_path):
     (tmp_path / "app").mkdir()
-    write('http = "8700"\nallow_tools = ["git"]\nrepos.app = "app"\nsession.budget = 2')
+    (tmp_path / "link").symlink_to("app")
+    (tmp_path / "servers.json").write_text('{"mcpServers": {}}')
+    session = 'session = { budget = 2, mcp_servers = "servers.json" }'
+    write(f'http = "8700"\nallow_tools = ["git"]\nrepos.app = "link"\n{session}')
     changes = {"allow_tools": ["bash"], "repos": {"other": str(tmp_path)}, "http": None}
     settings, terms = configure(changes, {"memory": "1g", "max_turns": 3})
     assert listener(settings) == ("127.0.0.1", 8700, None)
@@ -61,7 +67,7 @@ def test_a_token_file_may_have_a_bom_and_crlf_but_not_be_short(write, tmp_path):
         token_guard(settings, listener(settings))
 
 
-def test_a_session_loses_what_the_operator_takes_away_and_gains_nothing():
+def test_a_session_loses_what_the_operator_takes_away_and_gains_nothing(write):
     base = load_policy("daemon")
     stored = base.overridden(
         {
@@ -80,6 +86,25 @@ def test_a_session_loses_what_the_operator_takes_away_and_gains_nothing():
     for wider in ({"container": {"user": "root"}}, {"network": {"mode": "open"}}):
         with pytest.raises(Conflict):
             Terms(base, {}, {}).tightened("s", base.overridden(wider))
+
+
+def test_a_jobs_next_copy_has_the_limits_and_exclusions_that_were_added_since(write):
+    def policy(memory, *exclude):
+        tables = {"container": {"memory": memory}, "workspace": {"exclude": list(exclude)}}
+        return load_policy("daemon").overridden(tables)
+
+    terms = Terms(policy("1g", "*.pem", "!a.pem", "!new.pem", "secrets/**"), {}, {})
+    left = terms.tightened("s", policy("4g", "*.pem", "!a.pem", "!old.pem", "own"))
+    assert left == policy("1g", "*.pem", "!a.pem", "own", "secrets/**")
+    assert terms.tightened("s", left) == left
+
+
+def test_a_session_that_wakes_keeps_the_key_of_the_search_service(write):
+    write('[search]\nprovider = "brave"')
+    tables = {"tools": {"allow": ["web_search"]}, "network": {"allow": ["api.search.brave.com"]}}
+    policy = load_policy("daemon").overridden(tables)
+    stored = load_settings().search.with_key(policy)
+    assert list(Terms(policy, {}, {}).tightened("s", stored).secrets) == ["BRAVE_API_KEY"]
 
 
 def test_a_time_budget_can_only_be_shortened():

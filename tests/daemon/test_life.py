@@ -42,9 +42,9 @@ def test_only_reads_are_allowed_until_the_operator_lists_more_and_a_reload_takes
             wait_for(lambda: len(api.logged(event)) > before)
 
         reload('[daemon]\nallow_tools = ["bash"]', "config_reloaded")
+        reload('[daemon]\nallow_tools = ["bsh"]', "config_not_reloaded")
         session = api.new()
         assert api.turn(session, "$ echo ran")["answer"].strip() == "ran"
-        reload('[daemon]\nallow_tools = ["bsh"]', "config_not_reloaded")
         reload("", "config_reloaded")
         assert "not available" in api.turn(session, "$ echo ran")["answer"]
 

@@ -2,15 +2,18 @@
 
 from contextlib import asynccontextmanager
 
+import httpcore2
 import pytest
 
-from geode_sandbox import Session
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.daemon.configuring import configure
 from geode_sandbox.daemon.daemon import Daemon
 from geode_sandbox.daemon.errors import Forbidden
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.daemon.turns import MAX_TRIES
+from geode_sandbox.store.sessions import SessionRecord, Sessions
+from geode_sandbox.store.state import open_state
+from tests.cli.commands import own_containers
 from tests.helpers import containers_of, docker
 
 
@@ -31,9 +34,10 @@ async def running(daemon):
         )
 
 
-async def test_sessions_are_made_at_first_use_and_the_longest_idle_makes_room(make):
+async def test_sessions_are_made_at_first_use_and_the_longest_idle_makes_room(make, monkeypatch):
     async with running(make(live_sessions=1)) as run:
         await run("one", "$ echo kept > f")
+        monkeypatch.delattr(httpcore2, "default_ssl_context")  # No later session loads its own.
         assert (
             await run("two", "Tools?", tools=["grep"], stays=False, keep=False)
         ).answer == "grep"
@@ -46,7 +50,8 @@ async def test_sessions_are_made_at_first_use_and_the_longest_idle_makes_room(ma
 
 
 async def test_a_session_that_is_not_the_daemons_is_not_taken_over(make):
-    async with Session.open(id="mine"), running(make()) as run:
+    Sessions(open_state()).add(SessionRecord(id="mine"))
+    async with running(make()) as run:
         with pytest.raises(UsageError, match="already a session"):
             await run("mine", "Hello")
 
@@ -64,3 +69,22 @@ async def test_a_stored_turn_runs_at_the_next_start_unless_it_keeps_killing_the_
         with pytest.raises(GeodeError, match="given up"):
             await run("fatal", "$ echo fatal", id="t")
     assert (len(puppet.heard("$ echo lost")), puppet.heard("$ echo fatal")) == (1, [])
+
+
+async def test_a_sweep_removes_a_dead_pools_containers_and_those_long_idle(make):
+    daemon = make(pool=1)
+    owner, sessions = daemon.ledger.state.owner, Sessions(daemon.ledger.state)
+    async with running(daemon) as run:
+        (spare,) = own_containers()
+        for name, prompt in (("idle", "Hello"), ("changed", "$ touch f")):
+            await run(name, prompt, stays=False)
+            sql = "UPDATE sessions SET used_at = used_at - 8 * 86400 WHERE id = ?"
+            daemon.ledger.state.receipts.query(sql, name)
+        for name in (f"{owner}-left", f"{owner}-elsewhere"):
+            labels = f"-l=geode-sandbox.owner={owner}", f"-l=geode-sandbox.session={name}"
+            docker("create", *labels, sessions.find("idle").image, "true")
+        (daemon.ledger.state.subfolder("locks") / f"{owner}-left").touch()
+        await daemon.sweep()
+        (elsewhere,) = containers_of(f"{owner}-elsewhere")
+        assert set(own_containers()) == {spare, elsewhere, *containers_of("changed")}
+        assert containers_of("changed") and sessions.find("idle").container == ""

@@ -14,7 +14,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.daemon.api import shapes
 from geode_sandbox.daemon.api.asking import Asking
-from geode_sandbox.daemon.errors import Conflict
+from geode_sandbox.daemon.errors import Forbidden
 from geode_sandbox.daemon.ledger import Hosted
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.supervisor.options import given
@@ -69,7 +69,11 @@ async def show_session(asking: Asking) -> web.Response:
 
 async def remove_session(asking: Asking) -> web.Response:
     """Cancel its turns, and remove its container and all its records."""
-    await to_the_end(asking.daemon.remove_session(_ours(asking).record.id))
+    # A command holds its own session open. A thread's or a job's is the owner's to remove.
+    hosted = asking.session()
+    if hosted.mode == "ipc" or asking.door == "http":
+        _refuse_anothers(hosted)
+    await to_the_end(asking.daemon.remove_session(hosted.record.id))
     return web.Response(status=204)
 
 
@@ -81,16 +85,12 @@ async def stop_session(asking: Asking) -> web.Response:
 
 async def create_turn(asking: Asking) -> web.Response:
     """Run a turn. It goes on if the connection is lost."""
-    (record, mode), wanted = _ours(asking), await asking.body(shapes.NewTurn)
-    request = TurnRequest(
-        session=record.id,
-        prompt=wanted.prompt,
-        mode=mode,
-        creates=False,
-        **given({"id": wanted.id}),
-    )
+    _refuse_anothers(hosted := asking.session())
+    name, wanted = hosted.record.id, await asking.body(shapes.NewTurn)
+    chosen = given({"id": wanted.id})
+    request = TurnRequest(session=name, prompt=wanted.prompt, creates=False, **chosen)
     asking.daemon.turns.accept(request, patient=not wanted.wait)
-    return await _turn(asking, record.id, request.id, wanted.wait)
+    return await _turn(asking, name, request.id, wanted.wait)
 
 
 async def show_turn(asking: Asking) -> web.Response:
@@ -158,10 +158,13 @@ async def _turn(asking: Asking, session: str, turn: str, wait: bool) -> web.Resp
     return web.json_response((await turns.result(session, turn)).to_json(), headers=headers)
 
 
-def _ours(asking: Asking) -> Hosted:
-    if (hosted := asking.session()).mode == "ipc":
-        raise Conflict(f"Session {hosted.record.id} is a command's. Use `resume` or `rm` for it.")
-    return hosted
+def _refuse_anothers(hosted: Hosted) -> None:
+    """A turn in a thread's session would pass by its senders, and have its approvers and jobs."""
+    if hosted.belongs_to:
+        raise Forbidden(
+            f"Session {hosted.record.id} belongs to {hosted.belongs_to}. Make one of your own, "
+            "or on the daemon's machine use `resume` or `rm`."
+        )
 
 
 def _records(asking: Asking) -> Records:

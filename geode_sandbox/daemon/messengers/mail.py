@@ -98,9 +98,10 @@ class Mail:
 
     def sweep(self) -> None:
         """No later than the daemon forgets a turn, or a message could start that turn again."""
+        oldest = time.time() - RESULTS_KEPT_SECONDS
         for table in ("inbox", "outbox"):
-            oldest = time.time() - RESULTS_KEPT_SECONDS
             self._database.query(f"DELETE FROM {table} WHERE at < ?", oldest)
+        self._database.query("DELETE FROM threads WHERE place NOT IN (SELECT place FROM inbox)")
 
 
 def key_of(message: Message) -> str:

@@ -132,14 +132,13 @@ class Switchboard:
             log_failure("post_failed", error, session=session)
 
     def _request(self, taken: Taken, channel: Channel) -> TurnRequest:
-        # A reload may have taken away a tool that the channel lists.
-        ruling, listed = self._daemon.terms.policy.tools.ruling, channel.tools
         return TurnRequest(
             session=taken.place.session,
             id=hashlib.sha256(taken.key.encode()).hexdigest()[:16],
             prompt=taken.text,
             lane="messenger",
-            tools=listed and [tool for tool in listed if ruling(tool).decision != "deny"],
+            tools=self._daemon.terms.still_allowed(channel.tools),
+            is_chat=channel.auto_respond,
             time_budget=self._daemon.terms.capped_budget("daemon", channel.time_budget),
             repo=channel.repo,
         )

@@ -95,14 +95,18 @@ class Scheduler:
 
     def _request(self, job: Job, session: str) -> TurnRequest:
         """Its container goes when it ends. `diff` and `apply` need only the records."""
+        work, terms = job.work, self._daemon.terms
+        if job.made_by and (channel := self._daemon.settings.channels.get(work.channel or "")):
+            # It loses what the operator has since taken from the channel that made it.
+            work = work.model_copy(update={"tools": terms.still_allowed(channel.tools)})
         return TurnRequest(
             session=session,
             id=_TURN,
             mode="scheduled",
             stays=False,
             keep=False,
-            time_budget=self._daemon.terms.capped_budget("scheduled", job.work.time_budget),
-            **job.work.model_dump(include={"prompt", "repo", "tools", "policy"}),
+            time_budget=terms.capped_budget("scheduled", work.time_budget),
+            **work.model_dump(include={"prompt", "repo", "tools", "policy"}),
         )
 
     def _finish(self, job: Job, run: Run, outcome: Outcome) -> None:
@@ -127,5 +131,5 @@ async def _announce(**facts: object) -> None:
     log("job_fired", **facts)
     try:
         await announce("job_fired", **facts)
-    except GeodeError as error:  # config.toml may have been spoilt since the start.
+    except GeodeError as error:  # config.toml may since have named one that cannot be loaded.
         log_failure("observers_not_told", error)

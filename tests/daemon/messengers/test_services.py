@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from geode_sandbox.agent.instructions import IN_CHAT
 from geode_sandbox.daemon.messengers.platform import Place
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.records import Records
@@ -27,6 +28,7 @@ from tests.helpers import containers, docker, gsb
 from tests.mocks.discord import MockDiscord
 from tests.mocks.slack import MockSlack
 from tests.mocks.telegram import MockTelegram
+from tests.surveys import shared_surveys
 
 POLICY = """
 extends = "daemon"
@@ -46,6 +48,7 @@ class World:
         for name, value in {**self.tokens, "GEODE_SANDBOX_HOME": str(home)}.items():
             patch.setenv(name, value)
         stack.callback(self._remove_containers, open_state().owner)
+        stack.enter_context(shared_surveys())
         (home / "chat.toml").write_text(POLICY)
         config = f'[daemon]\npolicy = "chat.toml"\n{channels(*mocks)}'
         self.api = stack.enter_context(serving(*self.model.options, config=config))
@@ -77,6 +80,11 @@ def thread(request, world):
 
 def session_of(thread):
     return Place(thread.service.name, thread.channel, thread.id).session
+
+
+def refuses_to_drive(api, session, owner):
+    for reply in api.http.post(f"{session}/turns", json={"prompt": "x"}), api.http.delete(session):
+        assert (reply.status_code, f"belongs to {owner}" in reply.text) == (403, True)
 
 
 def test_a_thread_keeps_its_session_and_a_repeated_message_runs_once(thread):
@@ -119,6 +127,21 @@ def test_a_long_reply_arrives_whole_and_inert_through_a_rate_limit(world, thread
     assert "\n".join(posts).splitlines() == ["start", *lines, "end"]
     assert thread.service.times_limited == 1
     assert thread.ask(f"say {pings}") == pings
+
+
+def test_a_reply_can_hide_neither_a_name_nor_an_address(thread):
+    text = "@\u030aann_smith @\u2028bob [bank](https://a.example) [b]( <http://c.example>) f[0](x)"
+    is_markdown = thread.service.name == "discord"
+    assert thread.ask(f"say {text}") == (text.replace("](", "] (", 2) if is_markdown else text)
+
+
+def test_a_thread_is_a_chat_that_the_token_can_watch_but_not_drive(world):
+    thread = world.threads["slack"]
+    assert thread.ask("say chatting") == "chatting"
+    assert IN_CHAT in world.model.heard("say chatting")[0]["messages"][0]["content"]
+    session = f"/v1/sessions/{session_of(thread)}"
+    assert world.api.get(session)["live"]
+    refuses_to_drive(world.api, session, "a chat thread")
 
 
 def test_only_an_approver_in_the_same_thread_can_approve(world, thread):
@@ -183,7 +206,8 @@ def test_without_auto_respond_the_turn_runs_and_nothing_is_posted(world):
     thread = Thread(world.services["discord"], MUTE)
     thread.say("say nothing")
     wait_for(lambda: session_of(thread) in [x["session"] for x in world.api.logged("turn_ended")])
-    assert Records.find(session_of(thread)).record.options["time_budget"] == 77
+    options = Records.find(session_of(thread)).record.options
+    assert (options["time_budget"], options["is_chat"]) == (77, False)
     assert world.threads["discord"].ask("say later") == "later"
     assert thread.texts == []
 
@@ -198,7 +222,9 @@ def test_an_operators_job_posts_its_result_to_the_channel(world):
     [text] = service.texts(service.channel(MAIN), None)
     assert text.startswith("Job daily:\n@all is well")
     assert set(own_containers()) == before
-    assert "+x" in succeeds("diff", re.search(r"Session (job-[\w-]+)", text)[1])
+    session = "/v1/sessions/" + re.search(r"Session (job-[\w-]+)", text)[1]
+    assert "+x" in world.api.http.get(f"{session}/diff").text
+    refuses_to_drive(world.api, session, "a job")
 
 
 def test_a_models_job_needs_approval_and_posts_to_its_thread(world):

@@ -141,3 +141,13 @@ async def test_outside_the_daemon_no_policy_gives_the_tool(home):
     async with Session.open(policy=policy) as session:
         result = await session.call("schedule", action="list")
     assert (result.status, result.error_type) == ("denied", "tool_not_available")
+
+
+async def test_a_channels_job_loses_what_the_channel_has_lost(rig, monkeypatch):
+    monkeypatch.setenv("TELEGRAM_BOT_TOKEN", "20:never-used")
+    ops = {"platform": "telegram", "id": "-100", "senders": [], "tools": ["grep"]}
+    daemon = Daemon(*configure({"channels": {"ops": ops}}, {}))
+    scheduler, timing = Scheduler(daemon, Switchboard(daemon)), parse_timing(START, every="1h")
+    for maker, tools in (("telegram-1", ["grep"]), (None, None)):
+        job = new_job(Work(prompt="Hello", channel="ops"), timing, START, made_by=maker)
+        assert scheduler._request(job, "run").tools == tools
