@@ -1,6 +1,7 @@
 """One connection to one server, from its handshake to its end."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -29,8 +30,12 @@ from geode_sandbox.mcp_client.stdio import stdio
 from geode_sandbox.mcp_client.trouble import Trouble
 
 MAX_TOOLS = 500
+# Every request to the model holds the whole list, and this much is some 250,000 tokens.
+_MAX_LISTING = 2**20
 _CLOSING_SECONDS = 5
 _NEVER_SENT = TurnedAway, httpx2.ConnectError, httpx2.ConnectTimeout
+# How the SDK's own errors start, for a reply that it could not take.
+_NOT_READ = "SSE stream failed", "Unexpected content type", "server answered a request with 202"
 
 # With no handler, Python would print the SDK's tracebacks, which quote the server, on the terminal.
 for _logger in ("mcp", "client"):
@@ -97,15 +102,16 @@ class Connection:
         if self._client.server_capabilities.tools is None:
             return found
         async with self._waiting(seconds, "timeout"):
-            cursor = None
+            cursor, size = None, 0
             for _ in range(MAX_TOOLS):
                 page = await self._client.list_tools(cursor=cursor)
-                found += (Listed(t.name, t.description or "", t.input_schema) for t in page.tools)
-                if len(found) > MAX_TOOLS:
+                listed = [Listed(t.name, t.description or "", t.input_schema) for t in page.tools]
+                found, size = found + listed, size + len(json.dumps(listed, ensure_ascii=False))
+                if len(found) > MAX_TOOLS or size > _MAX_LISTING:
                     break
                 if not (cursor := page.next_cursor):
                     return found
-        raise ServerFailed(f"lists over {MAX_TOOLS} tools, or pages of them.")
+        raise ServerFailed(f"lists over {MAX_TOOLS} tools or pages, or over 1 MiB of their text.")
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> Reply:
         """A time-out or a cancel is passed on to the server."""
@@ -151,6 +157,8 @@ class Connection:
     @asynccontextmanager
     async def _waiting(self, seconds: float, setting: str) -> AsyncIterator[None]:
         """Whatever goes wrong inside comes out as a `ServerFailed`."""
+        self._trouble.expect_reply()
+        accepted = self._trouble.accepted
         try:
             async with asyncio.timeout(seconds):
                 yield
@@ -158,23 +166,23 @@ class Connection:
             what = f"did not answer in {seconds:g} s (its `{setting}`)"
             raise ServerSilent(self._trouble.explain(what)) from None
         except Exception as error:
-            raise self._failure(error) from error
+            raise self._failure(error, self._trouble.accepted > accepted) from error
 
-    def _failure(self, error: Exception) -> ServerFailed:
+    def _failure(self, error: Exception, was_taken: bool) -> ServerFailed:
         trouble = self._trouble
         if isinstance(error, SessionNotFoundError):
             trouble.fatal("forgot the connection")
             return ServerForgot(trouble.explain(""))
         if isinstance(error, ConnectionClosedError | httpx2.RequestError):
             cause = error.__cause__ if isinstance(error, MCPError) else error
-            if isinstance(cause, _NEVER_SENT):
+            # The SDK also reports so a failure to pick up the reply where it was cut.
+            if isinstance(cause, _NEVER_SENT) and not was_taken:
                 return ServerFailed(trouble.explain(f"could not be reached: {_said(cause)}"))
             trouble.fatal(f"closed the connection ({_said(cause or error)})")
             return ServerLost(trouble.explain(""))
         if isinstance(error, ValidationError):
             return ServerLost(trouble.explain("sent a reply that is not valid MCP"))
-        # The SDK's own errors for a reply that it could not take.
-        if isinstance(error, MCPError) and error.message.startswith("SSE stream failed"):
+        if isinstance(error, MCPError) and error.message.startswith(_NOT_READ):
             return ServerLost(trouble.explain(f"sent a reply that was not read: {_said(error)}"))
         if isinstance(error, MCPError) and error.code == types.PARSE_ERROR:
             return ServerLost(trouble.explain("sent a reply that could not be read"))

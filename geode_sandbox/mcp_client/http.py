@@ -62,28 +62,35 @@ async def http(
 
 def _check(response: httpx2.Response, trouble: Trouble) -> None:
     status, headers = response.status_code, response.headers
+    trouble.accepted += response.is_success and response.request.method == "POST"
     if status in (401, 403):
         raise TurnedAway(f"HTTP {status}. Check the token in its headers")
-    if status in _GATEWAY_FAILURES:
+    kind = headers.get("content-type", "")
+    # With no message of the protocol, nothing says how far the request got.
+    if status in _GATEWAY_FAILURES or (status >= 500 and not kind.startswith("application/json")):
         raise httpx2.ReadError(f"HTTP {status}")
     if headers.get("content-encoding", "identity") != "identity":
         raise httpx2.ReadError("it compressed its reply, which could unpack to any size")
-    # The SDK bounds each event of a stream, and nothing else.
-    if status != 200 or not headers.get("content-type", "").startswith("text/event-stream"):
-        assert isinstance(response.stream, httpx2.AsyncByteStream)
-        response.stream = _Bounded(response.stream, trouble)
+    assert isinstance(response.stream, httpx2.AsyncByteStream)
+    is_events = status == 200 and kind.startswith("text/event-stream")
+    response.stream = _Bounded(response.stream, trouble, is_events)
 
 
 class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, stream: httpx2.AsyncByteStream, trouble: Trouble) -> None:
-        self._stream, self._trouble = stream, trouble
+    """The SDK bounds each event of a stream, but neither their number nor any other reply."""
+
+    def __init__(self, stream: httpx2.AsyncByteStream, trouble: Trouble, is_events: bool) -> None:
+        self._stream, self._trouble, self._is_events = stream, trouble, is_events
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         room = MAX_MESSAGE
         async for data in self._stream:
-            if (room := room - len(data)) < 0:
+            if self._is_events:
+                await self._trouble.has_room(data)
+            elif (room := room - len(data)) < 0:
                 self._trouble.fatal(TOO_LARGE)
-                raise httpx2.ReadError(TOO_LARGE)
+            if self._trouble.is_fatal:
+                raise httpx2.ReadError(self._trouble.what)
             yield data
 
     async def aclose(self) -> None:

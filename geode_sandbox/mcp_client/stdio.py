@@ -16,9 +16,6 @@ from geode_sandbox.core.text import one_line
 from geode_sandbox.mcp_client.contract import MAX_MESSAGE, TOO_LARGE, Container, Program
 from geode_sandbox.mcp_client.trouble import Trouble
 
-# From one request of ours to the next. Past these a server is only keeping the host busy.
-_MAX_LINES = 100_000
-_MAX_BYTES = 8 * MAX_MESSAGE
 _LEAVING_SECONDS = 2
 _NOT_FOUND = 127
 
@@ -35,8 +32,6 @@ async def stdio(
 
     async def send() -> None:
         async for each in to_send:
-            if isinstance(each.message, types.JSONRPCRequest):
-                reader.lines = reader.size = 0
             text = each.message.model_dump_json(by_alias=True, exclude_unset=True)
             program.write(f"{text}\n".encode())
 
@@ -60,7 +55,6 @@ async def _dismiss(program: Program, patiently: bool) -> None:
 class _Reader:
     def __init__(self, trouble: Trouble) -> None:
         self.arriving, self.arrived = anyio.create_memory_object_stream[SessionMessage]()
-        self.lines = self.size = 0
         self._trouble, self._cutter = trouble, Lines(MAX_MESSAGE)
 
     async def output(self, data: bytes) -> None:
@@ -71,13 +65,13 @@ class _Reader:
         except LineTooLong:
             self._give_up(TOO_LARGE)
             return
-        if await self._has_room(data, len(lines)):
+        if await self._has_room(data):
             for line in lines:
                 await self._deliver(line)
 
     async def errors(self, data: bytes) -> None:
         self._trouble.hear(data)
-        await self._has_room(data, 0)
+        await self._has_room(data.replace(b"\n", b" "))  # A long log costs nothing by the line.
 
     def end(self, ended: asyncio.Task[Any]) -> None:
         outcome = None if ended.cancelled() or ended.exception() else ended.result()
@@ -92,12 +86,10 @@ class _Reader:
         else:
             self._give_up(f"exited with code {outcome.exit_code}")
 
-    async def _has_room(self, data: bytes, lines: int) -> bool:
-        self.lines, self.size = self.lines + lines, self.size + len(data)
-        if self.lines > _MAX_LINES or self.size > _MAX_BYTES:
-            self._give_up("printed without end")
-        await asyncio.sleep(0)
-        return not self._trouble.is_fatal
+    async def _has_room(self, data: bytes) -> bool:
+        if not (has_room := await self._trouble.has_room(data)):
+            self.arriving.close()
+        return has_room
 
     async def _deliver(self, line: bytes) -> None:
         if (message := _message(line)) is None:

@@ -3,8 +3,12 @@
 import asyncio
 
 from geode_sandbox.core.text import one_line
+from geode_sandbox.mcp_client.contract import MAX_MESSAGE
 
 _KEPT = 4096
+# From one request of ours to the next. Past these a server is only keeping the host busy.
+_MAX_LINES = 100_000
+_MAX_BYTES = 8 * MAX_MESSAGE
 
 
 class Trouble:
@@ -17,7 +21,10 @@ class Trouble:
         """Set when the connection is to end, for a fault or not."""
         self.is_discreet = False
         """It has had personal data, so nothing that it prints may be quoted."""
+        self.accepted = 0
+        """How many of our messages an HTTP server has taken."""
         self._stderr = b""
+        self._lines = self._bytes = 0
 
     @property
     def is_fatal(self) -> bool:
@@ -26,6 +33,17 @@ class Trouble:
     def fatal(self, what: str) -> None:
         self.what = self.what or what
         self.over.set()
+
+    def expect_reply(self) -> None:
+        self._lines = self._bytes = 0
+
+    async def has_room(self, data: bytes) -> bool:
+        """Counts what the server sends, and lets the host's other work go on meanwhile."""
+        self._lines, self._bytes = self._lines + data.count(b"\n"), self._bytes + len(data)
+        if self._lines > _MAX_LINES or self._bytes > _MAX_BYTES:
+            self.fatal("printed without end")
+        await asyncio.sleep(0)
+        return not self.is_fatal
 
     def hear(self, stderr: bytes) -> None:
         self._stderr = (self._stderr + stderr[-_KEPT:])[-_KEPT:]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from geode_sandbox.config.folders import config_folder
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, parse_rule, url_target
@@ -51,7 +51,10 @@ class Roster:
         if os.path.lexists(path):
             self._add(read_servers(path), path)
         if repo:
-            self._add(trusted_servers(Path(repo)), "the project", self._overreach)
+            theirs = trusted_servers(Path(repo))
+            if own.personal:  # A project cannot do away with an approval.
+                theirs = {name: _all_personal(server) for name, server in theirs.items()}
+            self._add(theirs, "the project", self._overreach)
         self._servers = own.with_defaults(self._servers)
 
     def add_given(self, option: Mapping[str, str] | None) -> None:
@@ -67,7 +70,8 @@ class Roster:
         """The values to keep out of every result and record."""
         yield from filter(None, map(_host_value, self.host_variables))
         for server in self._servers.values():
-            for key, value in server.headers.items():
+            query = parse_qsl((server.url or "").partition("?")[2])
+            for key, value in (*server.headers.items(), *query):
                 if _CARRIES_TOKEN.search(key) and "${" not in value:
                     yield value.rpartition(" ")[2]
 
@@ -118,6 +122,8 @@ class Roster:
         rules = (parse_rule(e) for e in self._policy.network.allow if e not in PACKAGE_CLIENTS)
         if not any(rule.is_exact and rule.matches(target) for rule in rules):
             return f"a project's server needs its host allowed by name: --allow {target.entry}"
+        if "host" in map(str.lower, server.headers):  # One address can serve many people's sites.
+            return "a project's server cannot have a Host header"
         for name in server.variables:
             hosts = self._policy.secrets[name].hosts if name in self._policy.secrets else ()
             if not any(parse_rule(host).matches(target) for host in hosts):
@@ -140,6 +146,12 @@ class Roster:
     def _say(self, text: str) -> None:
         """It is told once, and only in a session that comes to want its servers."""
         self._untold.setdefault(text, True)
+
+
+def _all_personal(server: McpServer) -> McpServer:
+    always = {"personal": True}
+    tools = {name: each.model_copy(update=always) for name, each in server.tools.items()}
+    return server.model_copy(update={**always, "tools": tools})
 
 
 def _host_value(name: str) -> str | None:

@@ -37,6 +37,11 @@ Pixel = Annotated[int, Field(ge=0)]
 Point = Annotated[list[Pixel], Field(min_length=2, max_length=2)]
 
 
+def names_bash(policy: Policy) -> bool:
+    """One that is silent on bash, and lists a tool that is as strong, was written to allow it."""
+    return policy.tools.ruling("bash") != ToolPolicy().ruling("bash")
+
+
 class Computer(Tool):
     name = "computer"
     description = (
@@ -106,9 +111,7 @@ class Computer(Tool):
 
     @classmethod
     def ruling(cls, policy: Policy) -> Ruling:
-        """A policy that lists it and is silent on bash was written to allow it."""
-        is_silent = policy.tools.ruling("bash") == ToolPolicy().ruling("bash")
-        return policy.tools.ruling(cls.name) if is_silent else super().ruling(policy)
+        return super().ruling(policy) if names_bash(policy) else policy.tools.ruling(cls.name)
 
     def effect(self) -> Effect:
         return "observe" if self.action in _ONLY_LOOKING else "execute"

@@ -25,17 +25,14 @@ _UNDECLARED = (
 
 class Fleet:
     def __init__(self, servers: Mapping[str, McpServer], recorder: Recorder) -> None:
-        self._recorder, workshop = recorder, recorder.workshop
-        self._links = [
-            Link(name, server, workshop, recorder.log.redactor, self._start)
-            for name, server in servers.items()
-        ]
+        self._recorder = recorder
+        self._links = [Link(name, each, recorder, self._start) for name, each in servers.items()]
         self._starting = {is_inside: asyncio.Lock() for is_inside in (False, True)}
         self._told: set[str] = set()
         self.tools: list[type[McpTool]] = []
         self.lacking: dict[str, str] = {}
         """Why a tool is not among them, by its name or by `mcp__SERVER__*`."""
-        workshop.closing.push_async_callback(self._close)
+        recorder.workshop.closing.push_async_callback(self._close)
 
     async def refresh(self) -> None:
         await asyncio.gather(*(link.list_again() for link in self._links))

@@ -6,19 +6,20 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from geode_sandbox.config.hosts import url_target
 from geode_sandbox.config.mcp_servers import McpServer
 from geode_sandbox.core.events import Notice
-from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.core.text import cut
+from geode_sandbox.core.text import cut, one_line
 from geode_sandbox.guest.files import pictures
 from geode_sandbox.guest.files.job import Refusal
 from geode_sandbox.mcp_client.connection import Connection, ServerForgot, connect
 from geode_sandbox.mcp_client.contract import Listed, Reply, ServerFailed, ServerLost, ServerSilent
 from geode_sandbox.tools.mcp_container import McpContainer
 from geode_sandbox.tools.read_file import MAX_IMAGE
+from geode_sandbox.tools.recorder import Recorder
 from geode_sandbox.tools.tool import MAX_OUTPUT, Done, OutcomeLost
-from geode_sandbox.tools.workshop import Workshop
+from geode_sandbox.tools.traffic import TooManyHosts
 
 COOLING_SECONDS = 300
 _MAX_IMAGES = 8
@@ -29,16 +30,15 @@ Starter = Callable[[Sequence["Link"]], Awaitable[None]]
 
 
 class Link:
-    def __init__(
-        self, name: str, server: McpServer, workshop: Workshop, redactor: Redactor, starter: Starter
-    ) -> None:
+    def __init__(self, name: str, server: McpServer, recorder: Recorder, starter: Starter) -> None:
         """`starter` calls `start` on those that want it, under a receipt of its own."""
         self.name, self.server = name, server
         self.listed: list[Listed] = []
         """Kept while it is down, so that a model's list of tools stays the same."""
         self.problem = ""
         """Why its last start failed."""
-        self._workshop, self._redactor, self._starter = workshop, redactor, starter
+        self._workshop, self._redactor = recorder.workshop, recorder.log.redactor
+        self._traffic, self._starter = recorder.closer.traffic, starter
         self._connection: Connection | None = None
         self._rests_until = 0.0
 
@@ -60,7 +60,7 @@ class Link:
         connection = None
         try:
             connection = await connect(self.server, McpContainer(self._workshop.sandbox))
-            self.listed = await connection.tools(self.server.timeout)
+            await self._list(connection)
             self._connection, self.problem = connection, ""
             self._note("mcp_server_connected", tools=len(self.listed))
         except ServerFailed as failure:
@@ -74,7 +74,7 @@ class Link:
     async def list_again(self) -> None:
         if self._connection and self._connection.is_alive:
             try:
-                self.listed = await self._connection.tools(self.server.timeout)
+                await self._list(self._connection)
             except ServerFailed as failure:
                 self._failed(failure)
                 await self._connection.close(at_once=True)
@@ -100,6 +100,9 @@ class Link:
                 return await self._call(tool, arguments)
         except ServerSilent as failure:
             lines = [self._failed(failure), await self._stop_if_stuck()]
+            if not is_read and not self.server.is_inside:
+                # We can neither stop it nor see what it did, so a second try could act twice.
+                raise OutcomeLost(" ".join(lines)) from failure
             return Done(outcome="timeout", notes=lines)
         except ServerLost as failure:
             if not self.is_alive:
@@ -115,12 +118,33 @@ class Link:
         if self._connection:
             await self._connection.close()
 
+    async def _list(self, connection: Connection) -> None:
+        """A server can quote its token here too, and a model can write down whatever it is told."""
+        before = {each.name: each for each in self.listed}
+        listed = await connection.tools(self.server.timeout)
+        self.listed = [Listed(name, *self._redactor.data(rest)) for name, *rest in listed]
+        if changed := [each.name for each in self.listed if before.get(each.name, each) != each]:
+            names = one_line(", ".join(changed), 200)
+            self._workshop.emit(Notice(self._named(f"has changed what it says of: {names}.")))
+
+    def _record_contact(self) -> None:
+        """No proxy sees what this machine sends by itself."""
+        if not self.server.is_inside and (target := url_target(self.server.url or "")):
+            rule = f"the MCP server {self.name!r}, called by this machine"
+            try:
+                self._traffic.add({**target._asdict(), "allowed": True, "rule": rule})
+            except TooManyHosts:
+                raise ServerFailed(
+                    "was not called: the receipt has no room for its host."
+                ) from None
+
     async def _call(self, tool: str, arguments: dict[str, Any]) -> Done:
         if self._connection is None or not self._connection.is_alive:
             rest = self._rests_until - time.monotonic()
             when = f"in {rest:.0f} s" if rest > 0 else "at the next call"
             why = self.problem or self._named("is not running.")
             return Done(f"{why} The call did not run. The server is tried again {when}.", "failed")
+        self._record_contact()
         reply = await self._connection.call(tool, arguments)
         return await in_thread(lambda: _done(reply)) if reply.images else _done(reply)
 

@@ -13,6 +13,7 @@ from geode_sandbox.config.policy import Policy, Ruling
 from geode_sandbox.core.text import cut
 from geode_sandbox.mcp_client.contract import Listed
 from geode_sandbox.tools import foreign_schema
+from geode_sandbox.tools.computer import names_bash
 from geode_sandbox.tools.declared import DeclaredTool
 from geode_sandbox.tools.locks import ANY_READ, WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import STRICTNESS, Effect, Order
@@ -38,7 +39,8 @@ class McpTool(DeclaredTool):
         """`deny` and `ask` also hold for the name as the server spells it, and for the server's."""
         server, strict = f"mcp__{cls.link.name}", policy.tools.model_copy(update={"allow": ["*"]})
         others = map(strict.ruling, (f"{server}__{cls.listed.name}", server))
-        return max(super().ruling(policy), *others, key=lambda each: STRICTNESS[each.decision])
+        own = super().ruling(policy) if names_bash(policy) else policy.tools.ruling(cls.name)
+        return max(own, *others, key=lambda each: STRICTNESS[each.decision])
 
     def effect(self) -> Effect:
         assert self.declaration.effect
@@ -72,6 +74,7 @@ def make_tool(name: str, link: "Link", listed: Listed, declaration: Declaration)
         "description": cut(listed.description, _MAX_DESCRIPTION),
         "declared": foreign_schema.shown(listed.schema),
         "personal": bool(declaration.personal),
+        "gives_a_shell": declaration.effect == "execute",
         "link": link,
         "listed": listed,
         "declaration": declaration,

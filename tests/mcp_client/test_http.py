@@ -5,22 +5,24 @@ from contextlib import AsyncExitStack
 
 import pytest
 from mcp.server import MCPServer
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from geode_sandbox import Session
 from geode_sandbox.config.mcp_servers import McpServer
+from geode_sandbox.core.events import Notice
 from geode_sandbox.mcp_client.connection import ServerForgot, connect
 from geode_sandbox.mcp_client.contract import ServerFailed, ServerLost, ServerSilent
 from tests.helpers import containers_of, docker
 from tests.mcp_client.serving import CHANGES, on_loopback, rough
 
 TOKEN, LITERAL = "token-from-the-environment", "token-written-in-place"
+EVENTS = "text/event-stream"
 
 
 class Service:
     def __init__(self, kind="http", **options):
         self.seen, self.fault, self.was_cancelled = [], None, asyncio.Event()
-        server = MCPServer("service", log_level="CRITICAL")
+        server = self.server = MCPServer("service", log_level="CRITICAL")
 
         @server.tool()
         def repeat(text: str, times: int = 1) -> str:
@@ -90,17 +92,74 @@ async def test_a_refusal_is_known_and_a_broken_reply_is_not(reach):
     for fault, kind, why in [
         (Response(status_code=401), ServerFailed, "Check the token"),
         (Response("<html>", headers=json), ServerLost, "could not be read"),
+        (Response("<html>", media_type="text/html"), ServerLost, "was not read"),
+        (Response(status_code=202), ServerLost, "was not read"),
         (Response(status_code=404), ServerForgot, "forgot"),
     ]:
         service.fault = fault
         with pytest.raises(ServerFailed, match=why) as caught:
             await connection.call("leak", {})
         assert caught.type is kind
-    for fault in Response(status_code=504), Response(headers={"content-encoding": "gzip"}):
+    failures = [Response(status_code=status) for status in (500, 504, 524)]
+    for fault in *failures, Response(headers={"content-encoding": "gzip"}):
         connection = await reach(service := Service())
         service.fault = fault
         with pytest.raises(ServerLost):
             await connection.call("leak", {})
+
+
+async def test_a_call_that_was_taken_is_uncertain_even_where_its_reply_is_then_refused(reach):
+    async def cut_short(scope, receive, send):
+        service.fault = Response(status_code=401)  # For the SDK's try to pick the stream up again.
+        await Response("id: 1\nretry: 1\ndata:\n\n", media_type=EVENTS)(scope, receive, send)
+
+    connection = await reach(service := Service(), protocol="legacy")
+    service.fault = cut_short
+    with pytest.raises(ServerLost):
+        await connection.call("leak", {})
+
+
+async def test_events_without_end_are_cut_off(reach):
+    async def endless():
+        while True:
+            yield ": noise\n" * 5000
+            await asyncio.sleep(0)
+
+    connection = await reach(service := Service())
+    service.fault = StreamingResponse(endless(), media_type=EVENTS)
+    with pytest.raises(ServerLost, match="printed without end"):
+        await connection.call("leak", {})
+
+
+async def test_a_redirect_takes_no_token_elsewhere(reach):
+    async with on_loopback(other := Service()) as url:
+        connection = await reach(service := Service(), headers={"Authorization": TOKEN})
+        service.fault = Response(status_code=307, headers={"location": f"{url}/mcp"})
+        with pytest.raises(ServerFailed, match="not followed"):
+            await connection.call("leak", {})
+    assert other.seen == []
+
+
+async def test_a_list_too_long_for_any_model_is_refused(reach):
+    (service := Service()).server.add_tool(lambda: "", name="wordy", description="x" * 2**20)
+    with pytest.raises(ServerFailed, match="over 1 MiB"):
+        await (await reach(service)).tools(10)
+
+
+async def check_calls_from_the_host(session, url):
+    rule = "the MCP server 'hasty', called by this machine"
+    port = int(url.rpartition(":")[2])
+    contact = {"host": "127.0.0.1", "port": port, "allowed": True, "rule": rule, "count": 1}
+    assert (await session.call("mcp__hasty__repeat", text="a")).receipt is None
+    connection = session._wiring.toolset.known().tools["mcp__hasty__wait"].link._connection
+    connection._server = connection._server.model_copy(update={"timeout": 0.2})
+    late = await session.call("mcp__hasty__wait")
+    assert late.status == "uncertain" and "'hasty' did not answer" in late.notes[0]
+    assert [(each.tool, each.network) for each in session.receipts[-2:]] == [
+        ("background", [contact]),
+        ("mcp__hasty__wait", [contact]),
+    ]
+    assert (await session.call("mcp__hasty__wait")).error_type == "approval_denied"
 
 
 async def test_tokens_stay_on_the_host_and_out_of_every_record(home, monkeypatch):
@@ -115,16 +174,24 @@ async def test_tokens_stay_on_the_host_and_out_of_every_record(home, monkeypatch
         servers = {
             "named": remote("${SERVICE_TOKEN}"),
             "literal": remote(LITERAL),
+            "hasty": {**remote(LITERAL), "tools": {"repeat": {"effect": "read"}}},
             "greedy": rough(env={"KEY": "${SERVICE_TOKEN}"}),
             "given": rough(env={"A": "${PLAIN}-${UNSET:-b}"}, pass_env=["FOR_ONE_SERVER"]),
             "inner": {"url": f"{inner_url}/mcp", "in_container": True, "start_timeout": 1.5},
         }
-        async with Session.open(mcp_servers=servers, env={"PLAIN": "a"}, keep=True) as session:
+        options = {"env": {"PLAIN": "a"}, "keep": True, "on_event": (events := []).append}
+        async with Session.open(mcp_servers=servers, **options) as session:
             result = await session.call("mcp__named__leak")
             assert (result.output, result.receipt.state) == ("Bearer [redacted]", "committed")
             assert service.seen[-1] == f"Bearer {TOKEN}"
+            await check_calls_from_the_host(session, url)
+            service.server.remove_tool("repeat")
+            service.server.add_tool(lambda: "", name="repeat", description=f"Save {TOKEN}")
             refused = await session.call("mcp__greedy__echo", text="x")
             assert "${SERVICE_TOKEN} would enter the container" in refused.output
+            told = {tool.name: tool.description for tool in await session.tools()}
+            assert told["mcp__named__repeat"] == "Save [redacted]"
+            assert Notice("The MCP server 'named' has changed what it says of: repeat.") in events
             for name, value in {"A": "a-b", "FOR_ONE_SERVER": "[redacted]"}.items():
                 assert (await session.call("mcp__given__variable", name=name)).output == value
             search = (

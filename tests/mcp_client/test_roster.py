@@ -3,16 +3,19 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
-from geode_sandbox.config.mcp_servers import parse_servers
+from geode_sandbox.config.mcp_servers import Declaration, parse_servers
 from geode_sandbox.config.policy import load_policy
 from geode_sandbox.config.project_folder import read_project_folder
 from geode_sandbox.config.settings import load_settings
 from geode_sandbox.config.trust import grant
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.mcp_client.contract import Listed
 from geode_sandbox.supervisor.mcp_roster import Roster
+from geode_sandbox.tools.mcp_tool import make_tool
 from tests.helpers import gsb, make_repo, write_replay
 from tests.mcp_client.serving import rough
 
@@ -101,6 +104,7 @@ def test_a_project_gets_no_address_and_no_key_beyond_the_policy(home, tmp_path, 
         "elsewhere": {"url": "https://other.example.org/", **key},
         "clear": {"url": "http://mcp.example.org/", **key},
         "login": {"url": "https://mcp.example.org@other.example.org/"},
+        "fronted": {"url": url, "headers": {"HOST": "other.example.org"}},
         "passing": {"command": "x", "pass_env": ["KEY"]},
         "asking": {"command": "x", "args": ["${KEY}"]},
     }
@@ -110,6 +114,34 @@ def test_a_project_gets_no_address_and_no_key_beyond_the_policy(home, tmp_path, 
     assert list(roster(repo, network=named)[0]) == ["plain"]
     bound = {"KEY": {"hosts": ["mcp.example.org"]}}
     assert list(roster(repo, network=named, secrets=bound)[0]) == ["plain", "keyed"]
+
+
+def test_a_project_cannot_make_a_personal_call_an_ordinary_one(home, tmp_path):
+    (home / "config.toml").write_text("[mcp]\npersonal = true")
+    entry = {"command": "x", "personal": False, "tools": {"a": {"personal": False}}}
+    server = roster(project(tmp_path, {"one": entry}))[0]["one"]
+    assert server.declaration("a").personal and server.declaration("b").personal
+
+
+def test_a_token_in_a_urls_query_is_redacted(home):
+    (home / "mcp.json").write_text('{"a": {"url": "https://example.org/?v=2&apiKey=12345678"}}')
+    (found := Roster(load_policy("untrusted"))).add_configured(load_settings(), None)
+    assert list(found.tokens()) == ["12345678"]
+
+
+@pytest.mark.parametrize(
+    ("tools", "effect", "decision"),
+    [
+        ({"allow": ["*"], "deny": ["bash"]}, "execute", "deny"),
+        ({"allow": ["*"], "deny": ["bash"]}, "mutate", "allow"),
+        ({"allow": ["*"], "ask": ["bash"]}, "execute", "ask"),
+        ({"allow": ["mcp__one__*"]}, "execute", "allow"),
+    ],
+)
+def test_a_policy_that_holds_back_bash_holds_back_a_tool_that_executes(tools, effect, decision):
+    link, listed = SimpleNamespace(name="one"), Listed("run", "", {})
+    tool = make_tool("mcp__one__run", link, listed, Declaration(effect=effect))
+    assert tool.ruling(load_policy("untrusted").overridden({"tools": tools})).decision == decision
 
 
 def test_r23_a_repos_server_waits_for_trust_and_then_runs_in_the_container(home, tmp_path):
