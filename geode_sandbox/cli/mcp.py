@@ -2,6 +2,7 @@
 
 import os
 import select
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -52,15 +53,22 @@ def mcp(
         raise UsageError(f"A session keeps its own --{option}. Leave out that or --session.")
     chosen["model"], chosen["base_url"] = default_model(chosen.get("model"), chosen.get("base_url"))
     terms = Terms({**shared, "repo": o.repo_folder(repo), "keep": not rm}, chosen, session)
-    door = (address or "") if http else Pipes(all_input(), _send)
+    door = (address or "") if http else Pipes(all_input(), partial(_send, _claim_stdout()))
     drive(serve(terms, door, sandbox_tools, complain))
 
 
-async def _send(data: bytes) -> None:
+def _claim_stdout() -> int:
+    """Whatever a hook or a library prints then goes to stderr, and spoils no message."""
+    own = os.dup(1)
+    os.dup2(2, 1)
+    return own
+
+
+async def _send(stdout: int, data: bytes) -> None:
     """Most replies are small, and a thread would take longer than the command that they are for."""
     from geode_sandbox.cli.driving import write_output
 
-    if len(data) <= select.PIPE_BUF and select.select([], [1], [], 0)[1]:
-        data = data[os.write(1, data) :]
+    if len(data) <= select.PIPE_BUF and select.select([], [stdout], [], 0)[1]:
+        data = data[os.write(stdout, data) :]
     if data:
-        await write_output(1, data)
+        await write_output(stdout, data)

@@ -13,6 +13,7 @@ from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.core.text import gist, one_line
 
 T = TypeVar("T")
+Work = Callable[[Observer], Coroutine[Any, Any, T]]
 Report = Callable[[float, None, str], Awaitable[None]]
 
 # Some hosts give up on a call that reports nothing for a while.
@@ -30,32 +31,39 @@ class Following:
                 task.cancel()
         await to_the_end(asyncio.gather(*self._running, return_exceptions=True))
 
-    async def run(self, work: Callable[[Observer], Coroutine[Any, Any, T]], report: Report) -> T:
-        loop, news = asyncio.get_running_loop(), asyncio.Queue[str]()
-
-        def observe(event: Event) -> None:
-            if line := _line(event):
-                loop.call_soon_threadsafe(news.put_nowait, line)
-
-        async def tell() -> None:
-            line = "Working"
-            for count in itertools.count(1):
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_QUIET_SECONDS):
-                        line = await news.get()
-                await report(count, None, line)
-
-        task, teller = asyncio.create_task(work(observe)), asyncio.create_task(tell())
+    async def run(self, work: Work[T], report: Report | None = None) -> T:
+        task = asyncio.create_task(_reported(work, report) if report else work(lambda _: None))
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         try:
             return await asyncio.shield(task)
         finally:
-            teller.cancel()
             # The SDK repeats its cancel at every wait, which would cut a receipt's closing short.
             if task.cancelling() or task.cancel():
                 with anyio.CancelScope(shield=True):
                     await asyncio.wait([task])
+
+
+async def _reported(work: Work[T], report: Report) -> T:
+    loop, news = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+    def observe(event: Event) -> None:
+        if line := _line(event):
+            loop.call_soon_threadsafe(news.put_nowait, line)
+
+    async def tell() -> None:
+        line = "Working"
+        for count in itertools.count(1):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_QUIET_SECONDS):
+                    line = await news.get()
+            await report(count, None, line)
+
+    teller = asyncio.create_task(tell())
+    try:
+        return await work(observe)
+    finally:
+        teller.cancel()
 
 
 def _line(event: Event) -> str:

@@ -15,7 +15,6 @@ from geode_sandbox.models.providers import PROVIDERS
 from geode_sandbox.sandbox.engine import connect
 from geode_sandbox.supervisor.memory import query_memory
 from geode_sandbox.supervisor.options import checked_task
-from geode_sandbox.supervisor.session import Session
 from geode_sandbox.tools.tool import FilledText, Tool
 
 _MAX_CHANGES = 200
@@ -43,9 +42,7 @@ class RunAgent(OwnTool):
 
     async def answer(self, terms: Terms, observe: Observer) -> dict[str, Any]:
         task, seconds = checked_task(self.prompt), terms.time_budget(self.time_budget_s)
-        own = {"mode": "headless", "time_budget": seconds, "task": task, "on_event": observe}
-        options: dict[str, Any] = terms.container | terms.agent | own
-        async with terms.agents, Session.open(**options) as session:
+        async with terms.headless(task, seconds, observe) as session:
             result = await session.run(task)
             states = Counter(receipt.state for receipt in session.receipts)
         return {

@@ -43,7 +43,7 @@ def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> 
         ]
         if workplace:
             with suppress(GeodeError):  # It has been told on stderr, and `diff` will tell it too.
-                schemas += await calls.run(lambda _: _offered(workplace), _nobody)
+                schemas += await calls.run(lambda _: _offered(workplace))
             schemas.append(_DIFF)
         return types.ListToolsResult(tools=list(map(_listed, schemas)))
 
@@ -56,9 +56,10 @@ def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> 
             except (BadArguments, GeodeError) as error:
                 return _result(str(error), is_error=True)
 
-        return await calls.run(work, context.session.report_progress)
+        wants_progress = (context.meta or {}).get("progress_token") is not None
+        return await calls.run(work, context.session.report_progress if wants_progress else None)
 
-    return Server(
+    server = Server(
         "geode-sandbox",
         version=version("geode-sandbox"),
         instructions=_INSTRUCTIONS.format(workplace.id) if workplace else None,
@@ -67,6 +68,8 @@ def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> 
         # No schema of ours asks for headers, and the SDK would list the tools at each call to see.
         get_tool_input_schema=lambda _: None,
     )
+    server.middleware.clear()  # Its only one makes a trace of each call, which nothing collects.
+    return server
 
 
 async def _offered(workplace: Workplace) -> list[ToolSchema]:
@@ -124,7 +127,3 @@ def _listed(schema: ToolSchema) -> types.Tool:
         input_schema=schema.parameters,
         annotations=types.ToolAnnotations(read_only_hint=schema.name in _READS),
     )
-
-
-async def _nobody(*_: object) -> None:
-    return None

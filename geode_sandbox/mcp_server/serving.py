@@ -1,10 +1,13 @@
 """The server's life, from the check of its options to the closing of its session."""
 
+import gc
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
+
+import sniffio
 
 from geode_sandbox.config.token import load_token, token_path
 from geode_sandbox.core.errors import UsageError
@@ -30,6 +33,8 @@ async def serve(
 
     _check(terms.container | terms.agent)
     logging.getLogger("uvicorn").addHandler(logging.NullHandler())
+    gc.freeze()  # Later collections need not walk the libraries.
+    sniffio.thread_local.name = "asyncio"  # Or the SDK works that out twenty times in each call.
     async with AsyncExitStack() as stack:
         if isinstance(door, str):
             from geode_sandbox.mcp_server.http import listen, serve_http

@@ -8,8 +8,13 @@ from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Event, Notice, Observer
 from geode_sandbox.core.receipts import MCP_START
 from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.store.sessions import Sessions
+from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.housekeeping import remove
+from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session import Session
+
+_TITLE = "mcp --sandbox-tools"
 
 
 class Workplace:
@@ -39,16 +44,16 @@ class Workplace:
         if self._options is None:
             held = Session.resume(self.id, on_event=self._observe)
         else:
-            title = "mcp --sandbox-tools"
-            held = Session.open(**self._options, id=self.id, title=title, on_event=self._observe)
+            held = Session.open(**self._options, id=self.id, title=_TITLE, on_event=self._observe)
         try:
             async with held as session:
                 opening.set_result(session)
                 with suppress(asyncio.CancelledError):
+                    await in_thread(lambda: _remove_abandoned(self.id))
                     await asyncio.Future()
-            # A host starts its servers each time, whether or not it comes to use them.
-            is_used = any(each.tool not in ("setup", MCP_START) for each in session.receipts)
-            if self._options is not None and not is_used:
+            if self._options is not None and not self._options["keep"]:
+                return
+            if self._options is not None and not _is_used(Records.find(self.id)):
                 await in_thread(lambda: remove([self.id]))
             else:
                 self._emit(Notice(f"Review the changes with: geode-sandbox diff {self.id}"))
@@ -61,3 +66,18 @@ class Workplace:
     def _observe(self, event: Event) -> None:
         if isinstance(event, Notice):
             self._emit(event)
+
+
+def _is_used(records: Records) -> bool:
+    """A host starts its servers each time, whether or not it comes to use them."""
+    return any(each.tool not in ("setup", MCP_START) for each in records.receipts())
+
+
+def _remove_abandoned(own: str) -> None:
+    """Many hosts kill a server before it can tidy up, and each start would leave a container."""
+    state = open_state()
+    for record in Sessions(state).all():
+        if record.title == _TITLE and record.is_open and record.id != own:
+            with suppress(GeodeError):  # Above all, where its server is still running.
+                if not _is_used(Records(state, record)):
+                    remove([record.id])

@@ -16,8 +16,8 @@ from mcp.client.streamable_http import streamable_http_client
 
 from tests.cli.commands import json_of, own_containers, started, succeeds
 from tests.helpers import COMMAND, containers_of, docker, gsb, make_repo
-from tests.mcp_client.serving import PIXEL
-from tests.mocks.chat import MockChat
+from tests.mcp_client.serving import PIXEL, rough
+from tests.mocks.chat import MockChat, MockOpenRouter
 
 OWN = ["run_agent", "query_memory", "get_health"]
 
@@ -86,8 +86,15 @@ async def test_another_agent_works_in_the_container_over_stdio(home, tmp_path):
 async def test_run_agent_has_no_shell_under_any_policy(home, tmp_path, monkeypatch):
     monkeypatch.setenv("ZAI_API_KEY", "a-key-that-is-never-shown")
     (policy := tmp_path / "all.toml").write_text('[tools]\nallow = ["*"]')
+    (home / "mcp.json").write_text(json.dumps({"shell": rough(effect="execute", cwd="/tmp")}))
+    (skill := home / "skills/forking").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\ndescription: Forks\ncontext: fork\n---\nRun bash.")
     calls = [
         {"name": "bash", "arguments": {"command": "touch by-bash"}},
+        {"name": "mcp__shell__write", "arguments": {"text": "by a server"}},
+        {"name": "use_skill", "arguments": {"name": "forking"}},
+        {"name": "git", "arguments": {"args": ["-c", "alias.x=!touch by-git", "x"]}},
+        {"name": "write_file", "arguments": {"path": "sub/.git", "content": "gitdir: ../mine"}},
         {"name": "write_file", "arguments": {"path": "a.txt", "content": "a"}},
     ]
     heard, asked, loop = [], asyncio.Event(), asyncio.get_running_loop()
@@ -115,7 +122,10 @@ async def test_run_agent_has_no_shell_under_any_policy(home, tmp_path, monkeypat
             assert (answer["text"], answer["termination_reason"]) == ("Done", "completed")
             assert (answer["rounds"], answer["time_budget_s"]) == (2, 600)
             assert answer["changed"] == [{"path": "/workspace/a.txt", "kind": "created"}]
-            assert answer["receipts"] == {"count": 1, "states": {"committed": 1}}
+            assert answer["receipts"] == {"count": 3, "states": {"committed": 3}}
+            by_server, by_skill, by_git = mock.results()[1:4]
+            assert "not available" in by_server and "Without bash" in by_git
+            assert "Run bash." in by_skill, "It is followed in place, with no child."
             found = await client.call_tool("query_memory", {"query": "done"})
             assert [
                 (each["origin"], each["text"]) for each in found.structured_content["results"]
@@ -130,6 +140,17 @@ async def test_run_agent_has_no_shell_under_any_policy(home, tmp_path, monkeypat
             while own_containers(running=True):
                 await asyncio.sleep(0.05)
     assert sorted(row["status"] for row in json_of("ls")) == ["completed", "user_cancelled"]
+
+
+async def test_all_agents_share_the_operators_budget(home, monkeypatch):
+    with MockOpenRouter([{"text": "Done"}] * 2) as mock:
+        for name, value in mock.env.items():
+            monkeypatch.setenv(name, value)
+        options = *mock.options, "--judge", "none", "--budget", mock.cost, "--rm"
+        async with over_stdio(*options) as client:
+            calls = (client.call_tool("run_agent", {"prompt": "Go"}) for _ in range(2))
+            answers = sorted(each.content[0].text for each in await asyncio.gather(*calls))
+    assert len(mock.requests) == 1 and "--budget of $0.0125 is spent" in answers[0]
 
 
 async def test_http_serves_only_the_holder_of_the_token(home):
@@ -156,16 +177,26 @@ async def test_http_serves_only_the_holder_of_the_token(home):
     assert own_containers(running=True) == [] and len(own_containers()) == 1
 
 
-def test_bad_lines_are_survived_and_an_unused_session_is_not_kept(home):
+def greet(process):
     hello = {"protocolVersion": "2025-06-18", "capabilities": {}}
     hello["clientInfo"] = {"name": "test", "version": "1"}
     requests = [{"method": "initialize", "params": hello}, {"method": "tools/list"}]
+    for number, request in enumerate(requests):
+        line = json.dumps({"jsonrpc": "2.0", "id": number, **request}).encode()
+        process.stdin.write(b"\xff not JSON\n\n\xef\xbb\xbf" + line + b"\r\n")
+        process.stdin.flush()
+        assert json.loads(process.stdout.readline()).keys() == {"jsonrpc", "id", "result"}
+
+
+def test_bad_lines_are_survived_and_no_unused_session_is_kept_even_after_a_kill(home):
     with started("mcp", "--sandbox-tools", stdin=subprocess.PIPE) as process:
-        for number, request in enumerate(requests):
-            line = json.dumps({"jsonrpc": "2.0", "id": number, **request}).encode()
-            process.stdin.write(b"\xff not JSON\n\n\xef\xbb\xbf" + line + b"\r\n")
-            process.stdin.flush()
-            assert json.loads(process.stdout.readline()).keys() == {"jsonrpc", "id", "result"}
+        greet(process)
+        process.kill()
+    assert len(own_containers()) == 1
+    with started("mcp", "--sandbox-tools", stdin=subprocess.PIPE) as process:
+        greet(process)
+        with open(f"/proc/{process.pid}/fd/1", "w") as stray:
+            stray.write("As a library might print.\n")
         rest, errors = process.communicate()
     assert (process.returncode, rest) == (0, b"") and b"Traceback" not in errors
     assert (json_of("ls"), own_containers()) == ([], [])
