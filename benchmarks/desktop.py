@@ -1,6 +1,7 @@
 """The `computer` tool against xdotool and scrot through `docker exec`, on one page in Firefox."""
 
 import asyncio
+import zlib
 from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median
@@ -13,11 +14,17 @@ from geode_sandbox.sandbox.backend import SESSION_LABEL
 _ROUNDS = 20
 _PEER = "docker exec"
 _SETUP = "apt-get update && apt-get install --yes --no-install-recommends xdotool scrot"
-# Each click rewrites the whole page, so no screenshot is like the one before it.
-_PAGE = """<title>words</title><body style="height:100vh;user-select:none"><script>
+# Each click rewrites the whole page, and the top left pixel says how many there have been.
+_PAGE = """<title>words</title><body style="margin:0;height:100vh;user-select:none"><script>
+let clicks = 0;
 const word = () => Math.random().toString(36).slice(2, 5 + Math.random() * 6);
-(onclick = () => document.body.textContent = Array.from({length: 600}, word).join(" "))();
+(onclick = () => {
+  document.body.textContent = Array.from({length: 600}, word).join(" ");
+  document.body.style.borderTop = `4px solid rgb(${clicks++} 0 0)`;
+})();
 </script>"""
+_OPEN = """start-desktop; browser --kiosk /tmp/page.html &
+xdotool search --sync --name ^words windowmove 0 0"""
 _CLICK = "xdotool mousemove 600 400 click 1"
 _SHOOT = "scrot --overwrite /dev/shm/shot.png && cat /dev/shm/shot.png"
 
@@ -25,32 +32,37 @@ _SHOOT = "scrot --overwrite /dev/shm/shot.png && cat /dev/shm/shot.png"
 async def measure(scratch: Path) -> AsyncIterator[Row]:
     async with Session.open(image="desktop", setup=_SETUP) as session:
         await session.write_bytes("/tmp/page.html", _PAGE.encode())
-        opening = "start-desktop; browser /tmp/page.html & xdotool search --sync --name ^words"
-        assert (await session.call("bash", command=opening)).status == "ok"
+        assert (await session.call("bash", command=_OPEN)).status == "ok"
         await asyncio.sleep(10)  # Firefox goes on starting after its window is up.
         (container,) = peer.client().containers.list(
             filters={"label": f"{SESSION_LABEL}={session.id}"}
         )
-        seen: set[bytes] = set()
+        clicks = 0
 
         async def ours(action: str, **arguments: int) -> bool:
+            nonlocal clicks
+            clicks += action == "click"
             result = await session.call("computer", action=action, **arguments)
             assert result.receipt and result.receipt.images
-            is_new = result.images[0] not in seen
-            seen.add(result.images[0])
-            return is_new
+            return _clicks_shown(result.images[0]) == clicks
 
         def theirs(script: str) -> bool:
-            output = container.exec_run(["sh", "-c", script], user="1000").output
-            return isinstance(output, bytes) and output.startswith(b"\x89PNG")
+            """Where its picture is from before the click, it takes another, as its user must."""
+            nonlocal clicks
+            clicks += _CLICK in script
+            pictures = (
+                container.exec_run(["sh", "-c", each], user="1000").output
+                for each in (script, *[_SHOOT] * 20)
+            )
+            return any(isinstance(png, bytes) and _clicks_shown(png) == clicks for png in pictures)
 
         times: tuple[list[float], list[float]] = [], []
         for _ in range(_ROUNDS):
-            theirs(f"{_CLICK}; sleep 0.2")
+            assert theirs(f"{_CLICK} && {_SHOOT}")
             times[0].append(await timed(lambda: ours("screenshot"), True))
             times[1].append(await timed(lambda: theirs(_SHOOT), True))
         yield faster("screenshot of a changed page", median(times[0]), median(times[1]), _PEER, 2)
-        # The peer gets both in one exec, and nothing checks that its picture shows the click.
+        # The peer gets both in one exec, and no wait but xdotool's own 100 ms.
         times = await interleaved(
             lambda: ours("click", x=600, y=400),
             lambda: theirs(f"{_CLICK} && {_SHOOT}"),
@@ -58,3 +70,8 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
             expected=True,
         )
         yield faster("click, then screenshot", median(times[0]), median(times[1]), _PEER, 2)
+
+
+def _clicks_shown(png: bytes) -> int:
+    """The red of the first pixel, which no filter of PNG's alters."""
+    return zlib.decompressobj().decompress(png[png.index(b"IDAT") + 4 :], 2)[1]

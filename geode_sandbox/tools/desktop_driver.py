@@ -22,8 +22,10 @@ for name, source in json.loads(sys.stdin.buffer.readline()).items():
     exec(compile(source, name, "exec"), vars(module))
 getattr(module, sys.argv[1])()"""
 
-_HEADER = struct.Struct("!?II")
+_HEADER = struct.Struct("!BII")
+_AHEAD, _MOST_AHEAD = 2, 3
 _MAX_TEXT, _MAX_PICTURE, _MAX_SIDE = 2000, 2 * 2**20, 1280
+_MAX_MESSAGE = _HEADER.size + _MAX_TEXT + _MAX_PICTURE
 
 
 class DriverFault(Exception):
@@ -50,8 +52,18 @@ class Driver:
         self.service.write(json.dumps(request).encode() + b"\n")
 
     async def answer(self) -> Done:
+        """Its picture may have come ahead of it, while the driver waited for the screen."""
+        images: list[bytes] = []
+        for _ in range(_MOST_AHEAD + 1):
+            kind, text, picture = await self._message()
+            images = [picture] if picture else images
+            if kind != _AHEAD:
+                return Done(text, "failed") if kind else Done(text, "ok", images)
+        raise DriverFault("it sent pictures and no answer")
+
+    async def _message(self) -> tuple[int, str, bytes]:
         await self._until(_HEADER.size)
-        failed, text_size, picture_size = _HEADER.unpack_from(self._unread)
+        kind, text_size, picture_size = _HEADER.unpack_from(self._unread)
         if text_size > _MAX_TEXT or picture_size > _MAX_PICTURE:
             raise DriverFault("its answer was too large")
         middle = _HEADER.size + text_size
@@ -61,8 +73,7 @@ class Driver:
         if picture and picture != self._checked:
             check_screenshot(picture)
             self._checked = picture
-        images = [picture] if picture else []
-        return Done(text.decode(errors="replace"), "failed" if failed else "ok", images)
+        return kind, text.decode(errors="replace"), picture
 
     async def stop(self) -> None:
         """Kill it, with the display and the windows that it started."""
@@ -78,7 +89,7 @@ class Driver:
             await self._stirred.wait()
 
     async def _take(self, data: bytes) -> None:
-        self._unread += data[: _HEADER.size + _MAX_TEXT + _MAX_PICTURE - len(self._unread)]
+        self._unread += data[: (_MOST_AHEAD + 1) * _MAX_MESSAGE - len(self._unread)]
         self._stirred.set()
 
     async def _take_complaint(self, data: bytes) -> None:

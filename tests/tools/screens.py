@@ -47,6 +47,31 @@ LISTEN = (
     "until [ -e /dev/shm/events ]; do sleep 0.05; done"
 )
 
+# At a click it turns red, works for a while, and turns green.
+_PAINT_TWICE = """
+import time
+from Xlib import X, display
+x = display.Display()
+window = x.screen().root.create_window(
+    0, 0, 200, 200, 0, 0, override_redirect=True, event_mask=X.ButtonPressMask)
+window.map()
+x.sync()
+open("/dev/shm/painter", "w")
+while x.next_event().type != X.ButtonPress:
+    pass
+for colour, work in (0xFF0000, 0.15), (0x00FF00, 0):
+    window.fill_rectangle(window.create_gc(foreground=colour), 0, 0, 200, 200)
+    x.sync()
+    end = time.process_time() + work
+    while time.process_time() < end:
+        pass
+time.sleep(600)
+"""
+
+PAINT_TWICE = (
+    f"python -c {shlex.quote(_PAINT_TWICE)} &\nuntil [ -e /dev/shm/painter ]; do sleep 0.05; done"
+)
+
 
 def until_active(title):
     """A command that ends once a window with this in its title has the keyboard."""

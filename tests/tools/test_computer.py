@@ -13,7 +13,7 @@ from geode_sandbox import Session
 from geode_sandbox.guest.files.pictures import stated_size
 from geode_sandbox.viewer.app import serving
 from tests.helpers import containers_of, docker
-from tests.tools.screens import LISTEN, act, events
+from tests.tools.screens import LISTEN, PAINT_TWICE, act, events
 
 FRAME = "/dev/shm/desktop/Xvfb_screen0"
 
@@ -160,6 +160,13 @@ async def test_a_viewer_sees_the_screen_change_with_no_screenshot(desk, state, m
         receipts = len(desk.receipts)
         assert (colour(before, 600, 2), colour(await seen(), 600, 2)) == ("000000", "ffffff")
     assert len(desk.receipts) == receipts
+
+
+async def test_an_answer_has_the_last_of_several_pictures(desk):
+    painter = await desk.call("bash", command=PAINT_TWICE)
+    (png,) = (await act(desk, "click", x=50, y=50)).images
+    assert (painter.status, colour(png, 20, 20)) == ("ok", "00ff00")
+    await desk.call("bash", command="kill $!")
 
 
 async def test_a_program_that_never_rests_does_not_hold_up_an_action_for_ever(desk):

@@ -151,20 +151,18 @@ async def test_the_desktop_works_in_a_users_image_after_a_resume_and_in_a_fork(h
             assert stated_size((await act(fork, "screenshot")).images[0]) == (1280, 800)
 
 
-@pytest.mark.parametrize(
-    ("arguments", "state"),
-    [({"action": "wait"}, "abandoned"), ({"action": "key", "keys": "shift"}, "uncertain")],
-)
-async def test_only_input_is_uncertain_when_the_container_dies_during_it(home, arguments, state):
+async def test_only_input_is_uncertain_when_the_container_dies_during_it(home):
     async with Session.open(image="desktop") as session:
         await act(session, "screenshot")
-        call = asyncio.create_task(session.call("computer", **arguments, seconds=200))
-        while not session._wiring.records.log.unfinished():
-            await asyncio.sleep(0.01)
-        await asyncio.to_thread(docker, "kill", *containers_of(session.id))
-        assert (await call).status != "ok"
-        await act(session, "screenshot")
-        assert [each.state for each in session.receipts if "seconds" in each.arguments] == [state]
+        for arguments in {"action": "wait"}, {"action": "key", "keys": "shift"}:
+            call = asyncio.create_task(session.call("computer", **arguments, seconds=200))
+            while not session._wiring.records.log.unfinished():
+                await asyncio.sleep(0.01)
+            await asyncio.to_thread(docker, "kill", *containers_of(session.id))
+            assert (await call).status != "ok"
+            await act(session, "screenshot")
+        states = [each.state for each in session.receipts if "seconds" in each.arguments]
+    assert states == ["abandoned", "uncertain"]
 
 
 async def test_an_image_with_no_display_is_told_which_to_use(session):

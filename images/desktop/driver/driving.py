@@ -1,7 +1,8 @@
 """Carries out the `computer` tool's actions. It runs in the container, as the workload's user.
 
 A request is a line of JSON, and an empty line stops the action under way. An answer is a header
-(whether it failed, and two lengths), a text and a picture.
+(its kind, and two lengths), a text and a picture. Pictures may go ahead, while the screen is still
+being watched, and the answer then has none unless the screen has changed again.
 """
 
 import json
@@ -26,6 +27,8 @@ _STILL_SECONDS = 0.034
 _SETTLE_SECONDS = 2
 _DRAG_STEPS = 8
 _BUTTON_GAP_MS = 2
+_DONE, _FAILED, _AHEAD = range(3)
+_MOST_AHEAD = 3
 
 
 class Driver:
@@ -45,6 +48,8 @@ class Driver:
 
     def perform(self, request: dict[str, Any]) -> tuple[str, bytes]:
         action, screen, text = request["action"], self._screen, ""
+        self._ahead: list[bytes] = []
+        self._has_moved = False
         if action == "zoom":
             return "", screen.zoom(*request["region"])
         if action == "screenshot":
@@ -61,12 +66,20 @@ class Driver:
                 self._display.sync()
             still = ANSWER_SECONDS if action in ("type", "key") else _STILL_SECONDS
             settle(still, _SETTLE_SECONDS, self._stirs)
-        return text, screen.picture()
+        picture = screen.picture()
+        return text, b"" if [picture] == self._ahead[-1:] else picture
 
     def _stirs(self) -> bool:
-        if not (has_changed := self._screen.has_changed()):
-            self._screen.picture()  # The wait hides the time that encoding takes.
-        return has_changed
+        """The wait hides the time that it takes to encode a picture, send it and check it."""
+        if self._screen.has_changed():
+            self._has_moved = True
+            return True
+        picture = self._screen.last_picture()
+        if self._has_moved and len(self._ahead) < _MOST_AHEAD:
+            self._has_moved = False
+            self._ahead.append(picture)
+            _answer(picture=picture, kind=_AHEAD)
+        return False
 
     def _act(self, action: str, request: dict[str, Any]) -> None:
         if action == "type":
@@ -118,10 +131,10 @@ class Driver:
         fake_input(self._display, X.MotionNotify, x=x, y=y)
 
 
-def _answer(text: str = "", picture: bytes = b"", failed: bool = False) -> None:
+def _answer(text: str = "", picture: bytes = b"", kind: int = _DONE) -> None:
     words = text.encode(errors="replace")
     with open(1, "wb", closefd=False) as host:
-        host.write(struct.pack("!?II", failed, len(words), len(picture)) + words + picture)
+        host.write(struct.pack("!BII", kind, len(words), len(picture)) + words + picture)
 
 
 def serve() -> None:
@@ -136,7 +149,7 @@ def serve() -> None:
         try:
             _answer(*driver.perform(json.loads(line)))
         except Refusal as refusal:
-            _answer(str(refusal), failed=True)
+            _answer(str(refusal), kind=_FAILED)
 
 
 def watch() -> None:

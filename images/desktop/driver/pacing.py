@@ -58,6 +58,11 @@ def _work_done() -> float:
 
 
 def _status(folder: str) -> bytes:
-    with suppress(OSError), open(f"{folder}/stat", "rb", buffering=0) as file:
-        return file.read(512).rpartition(b") ")[2]
-    return b""
+    try:  # With no file object, as a browser has over a hundred threads.
+        descriptor = os.open(f"{folder}/stat", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 512).rpartition(b") ")[2]
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return b""

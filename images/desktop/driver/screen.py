@@ -47,7 +47,12 @@ class Screen:
         return True
 
     def picture(self) -> bytes:
-        if self.has_changed() or self._picture is None:
+        self.has_changed()
+        return self.last_picture()
+
+    def last_picture(self) -> bytes:
+        """It does not look again, and so hides no change from the next `has_changed`."""
+        if self._picture is None:
             if self.size == self._real:
                 self._picture = self._encode(self._pixels, self._stride, self.size)
             else:
