@@ -16,6 +16,7 @@ from typing import NoReturn
 from . import linux, loop
 from .account import Account, find
 from .link import Interrupted
+from .mappings import shared_files
 from .scan import proc
 
 _RLIMIT_LOCKS = 10
@@ -172,12 +173,10 @@ class Processes:
             return set()
         linux.access_files_as(self.account.uid, self.account.gid)
         try:
-            maps = [_read(pid, "maps") for pid in pids]
+            names = {name for pid in pids for name in shared_files(pid)}
         finally:
             linux.access_files_as(0, 0)
-        lines = (line for text in maps if b"s " in text for line in text.split(b"\n"))
-        rows = (line.split(None, 5) for line in lines if b"w-s " in line or b"wxs " in line)
-        return {os.fsdecode(row[5]) for row in rows if len(row) == 6 and row[5].startswith(b"/")}
+        return {os.fsdecode(name) for name in names if name.startswith(b"/")}
 
     def nameless_files(self) -> list[os.stat_result]:
         """Files that were removed while open. They take up space that no walk finds."""
