@@ -1,16 +1,9 @@
 import pytest
 
-from geode_sandbox.store.state import open_state
 from tests.daemon.puppet import Puppet
 from tests.daemon.running import serving
-from tests.helpers import containers, docker, make_repo
-from tests.surveys import shared_surveys
-
-
-@pytest.fixture
-def home(home):
-    with shared_surveys():
-        yield home
+from tests.helpers import make_repo
+from tests.homes import own_home
 
 
 @pytest.fixture(scope="module")
@@ -25,15 +18,8 @@ def module_daemon(puppet, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     repo = make_repo(tmp_path_factory.mktemp("repo"), {"a.txt": "one\n"})
     options = *puppet.options, "--repo", f"app={repo}", "--allow-tool", "bash"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEODE_SANDBOX_HOME", str(home))
-        owner = open_state().owner
-        try:
-            with shared_surveys(), serving(*options, "--approver", "http", "--pool", 1) as served:
-                yield home, served
-        finally:
-            if left := containers(f"geode-sandbox.owner={owner}"):
-                docker("rm", "--force", "--volumes", *left)
+    with own_home(home), serving(*options, "--approver", "http", "--pool", 1) as served:
+        yield home, served
 
 
 @pytest.fixture

@@ -9,19 +9,12 @@ from geode_sandbox.supervisor.collecting import collect
 from geode_sandbox.supervisor.records import list_sessions
 from tests.cli.commands import PATIENCE, own_containers
 from tests.helpers import changes, containers_of, docker, make_repo
-from tests.surveys import shared_surveys
 
 PROBE = (
     "env; ulimit -a; id; umask; grep -E 'Cap|Seccomp|NoNew' /proc/self/status; "
     "ls /proc/self/fd; ls -A / /tmp ~; cut -d' ' -f2,3 /proc/mounts; "
     "echo first shell: $(( $$ < $(grep -lx geode-files /proc/[0-9]*/comm | cut -d/ -f3) ))"
 )
-
-
-@pytest.fixture
-def home(home):
-    with shared_surveys():
-        yield home
 
 
 async def until(condition):

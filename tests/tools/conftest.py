@@ -2,6 +2,7 @@ import pytest
 import pytest_asyncio
 
 from geode_sandbox import Session
+from tests.homes import own_home
 
 RESET = """
 kill -9 $(jobs -p) 2>/dev/null; wait 2>/dev/null
@@ -11,8 +12,7 @@ cd /workspace && chmod -R u+rwx . && find . /tmp /dev/shm -mindepth 1 -delete
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def shared(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEODE_SANDBOX_HOME", str(tmp_path_factory.mktemp("home")))
+    with own_home(tmp_path_factory.mktemp("home")):
         async with Session.open() as opened:
             yield opened
 

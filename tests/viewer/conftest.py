@@ -4,13 +4,6 @@ import pytest
 
 from tests.browser import browser, page  # noqa: F401
 from tests.cli.commands import started
-from tests.surveys import shared_surveys
-
-
-@pytest.fixture
-def home(home):
-    with shared_surveys():
-        yield home
 
 
 @pytest.fixture

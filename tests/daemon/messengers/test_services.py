@@ -7,7 +7,6 @@ import pytest
 
 from geode_sandbox.agent.instructions import IN_CHAT
 from geode_sandbox.daemon.messengers.platform import Place
-from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.records import Records
 from tests.cli.commands import own_containers, succeeds, wait_for
 from tests.daemon.chatting import (
@@ -24,11 +23,11 @@ from tests.daemon.chatting import (
     channels,
 )
 from tests.daemon.running import serving
-from tests.helpers import containers, docker, gsb
+from tests.helpers import docker, gsb
+from tests.homes import own_home
 from tests.mocks.discord import MockDiscord
 from tests.mocks.slack import MockSlack
 from tests.mocks.telegram import MockTelegram
-from tests.surveys import shared_surveys
 
 POLICY = """
 extends = "daemon"
@@ -45,19 +44,14 @@ class World:
         self.services = {mock.name: mock for mock in mocks}
         self.tokens = {name: value for mock in mocks for name, value in mock.env.items()}
         patch = stack.enter_context(pytest.MonkeyPatch.context())
-        for name, value in {**self.tokens, "GEODE_SANDBOX_HOME": str(home)}.items():
+        for name, value in self.tokens.items():
             patch.setenv(name, value)
-        stack.callback(self._remove_containers, open_state().owner)
-        stack.enter_context(shared_surveys())
+        stack.enter_context(own_home(home))
         (home / "chat.toml").write_text(POLICY)
         config = f'[daemon]\npolicy = "chat.toml"\n{channels(*mocks)}'
         self.api = stack.enter_context(serving(*self.model.options, config=config))
         # Each service's tests share a thread, and so a container.
         self.threads = {mock.name: Thread(mock) for mock in mocks}
-
-    def _remove_containers(self, owner):
-        if left := containers(f"geode-sandbox.owner={owner}"):
-            docker("rm", "--force", "--volumes", *left)
 
 
 @pytest.fixture(scope="module")
