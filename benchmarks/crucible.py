@@ -21,13 +21,11 @@ _TRIALS = 5
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
     usual = partial(_decide, _write(scratch, 500, 10_000))
-    # A pick takes one to two draws, by how far the count is below a power of two. For 500 and
-    # 4,000 that is the same, so the ratio shows growth alone.
-    for tasks, samples, growth, what in ((4000, 10_000, 8, "tasks"), (500, 100_000, 10, "samples")):
+    for tasks, samples, what in ((5000, 10_000, "tasks"), (500, 100_000, "samples")):
         larger = partial(_decide, _write(scratch, tasks, samples))
         times = await interleaved(larger, usual, 3, expected="KEEP")
-        operation, other = f"decide with {growth}x the {what}", f"500 x {_TRIALS} x 10,000"
-        yield within(operation, median(times[0]), median(times[1]), other, growth)
+        operation, other = f"decide with 10x the {what}", f"500 x {_TRIALS} x 10,000"
+        yield within(operation, median(times[0]), median(times[1]), other, 10)
 
 
 def _decide(folder: Path) -> str:

@@ -25,6 +25,9 @@ def campaign_lines(campaign: "CampaignReport") -> list[str]:
     ]
     for attempt in attempts:
         lines += attempt_lines(attempt)
+    for folder in campaign.unfinished:
+        lines.append(f"\n{folder} is running, or was cut short.")
+        lines.append("If it had reached a KEEP, `crucible seal` recovers that.")
     kept = [attempt for attempt in attempts if attempt.outcome == "KEEP"]
     if kept and not kept[-1].sealed:
         lines.append("\nA KEEP is a gain on the train tasks only. To test it on unseen ones:")

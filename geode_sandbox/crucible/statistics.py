@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Collection, Iterable
-from itertools import islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import NamedTuple
 
 from geode_sandbox.crucible.hashing import digest_of
@@ -43,8 +43,8 @@ def seed_of(ordered: list[float]) -> int:
 
 
 def _resampled_means(ordered: list[float], samples: int) -> list[float]:
-    size = len(ordered)
+    size, draw = len(ordered), random.Random(seed_of(ordered)).getrandbits
     # These are the draws of `randrange(size)`, with no Python frame for each.
-    draws = map(random.Random(seed_of(ordered)).getrandbits, repeat(size.bit_length()))
-    picks = map(ordered.__getitem__, filter(size.__gt__, draws))
+    batches = (map(draw, repeat(size.bit_length(), 4096)) for _ in count())
+    picks = chain.from_iterable([ordered[n] for n in batch if n < size] for batch in batches)
     return [math.fsum(islice(picks, size)) / size for _ in range(samples)]

@@ -19,22 +19,20 @@ from geode_sandbox.crucible.records import (
     Proposal,
     Record,
     Request,
-    fingerprint,
     hints,
     hints_from,
     ref,
 )
-from geode_sandbox.experiments.candidates import check_limits, patch_id
+from geode_sandbox.experiments.candidates import check_limits
+from geode_sandbox.experiments.endings import Ending, mark_of
 from geode_sandbox.experiments.files import write_once
 from geode_sandbox.experiments.measuring import Measurement
-from geode_sandbox.experiments.repository import Move
+from geode_sandbox.experiments.repository import Move, RefConflict
 from geode_sandbox.experiments.starting import Setting
 
 
 class Attempt:
     def __init__(self, setting: Setting, request: Request, folder: Path) -> None:
-        self.hints: dict[str, Any] | None = None
-        """For the next producer."""
         self._setting, self._request, self._folder = setting, request, folder
         self._lab, self._repository = setting.lab, setting.lab.repository
         self._name = request.campaign_id, request.attempt_id
@@ -45,8 +43,9 @@ class Attempt:
         self._contract: Contract | None = None
         self._measurement: Measurement | None = None
         self._verdict: Verdict | None = None
+        self._hints: dict[str, Any] | None = None
 
-    async def run(self, previous_record_id: str | None) -> Record:
+    async def run(self, previous_record_id: str | None) -> Ending:
         write_once(self._folder / "request.json", self._request)
         outcome: Outcome
         try:
@@ -59,7 +58,14 @@ class Attempt:
             )
         if outcome == "KEEP" and self._overruns():
             outcome, reasons = "REJECT", [OVER_CAMPAIGN_BUDGET]
-        return self._record(outcome, reasons, previous_record_id)
+        ending = self._ending(outcome, reasons, previous_record_id)
+        if self._contract and self._verdict and outcome != "INVALID":
+            try:
+                self._repository.store(mark_of(self._repository, self._contract), ending.to_bytes())
+            except RefConflict:  # Another campaign measured it in the meantime.
+                ending = self._ending(*self._duplicate(), previous_record_id)
+        ending.write(self._folder)
+        return ending
 
     async def _propose(self) -> Proposal:
         self._lab.emit(Working("Proposing a change"))
@@ -99,29 +105,24 @@ class Attempt:
     async def _judge(self, contract: Contract) -> tuple[Outcome, list[str]]:
         repository = self._repository
         check_limits(repository, contract)
-        mark = ref("candidate-fingerprints", fingerprint(contract, patch_id(repository, contract)))
-        if repository.target(mark) != NO_COMMIT:
-            self.hints = hints(["duplicate_candidate"])
-            return "REJECT", [DUPLICATE]
+        if repository.target(mark_of(repository, contract)) != NO_COMMIT:
+            return self._duplicate()
         with Measurement(self._lab, contract, self._folder) as self._measurement:
             left = self._request.remaining_budget.wall_seconds - self._elapsed
             arms = await self._measurement.run(min(left, contract.budget.max_wall_seconds))
-        verdict = decide(contract, *arms)
-        if verdict.verdict != "INVALID":
-            # Before the verdict is written, so no crash leaves one that may be rolled again.
-            if repository.target(mark) != NO_COMMIT:
-                return "REJECT", [DUPLICATE]  # Another campaign measured it in the meantime.
-            repository.move(Move(mark, contract.candidate_sha))
-        write_once(self._folder / "verdict.json", verdict)
-        self._verdict = verdict
+        verdict = self._verdict = decide(contract, *arms)
         if verdict.metric.paired_improvement is not None:
             normal_end, codes = self._lab.assay.normal_end, self._measurement.codes
-            self.hints = hints_from(contract, arms[1].rows, normal_end, codes)
+            self._hints = hints_from(contract, arms[1].rows, normal_end, codes)
         return verdict.verdict, verdict.reasons
 
-    def _record(self, outcome: Outcome, reasons: list[str], previous: str | None) -> Record:
+    def _duplicate(self) -> tuple[Outcome, list[str]]:
+        self._verdict, self._hints = None, hints(["duplicate_candidate"])
+        return "REJECT", [DUPLICATE]
+
+    def _ending(self, outcome: Outcome, reasons: list[str], previous: str | None) -> Ending:
         proposal, head = self._proposal, self._request.parent_sha
-        return Record(
+        record = Record(
             kind="train_attempt",
             component=f"geode_sandbox.experiments.producers.{self._setting.config.producer.kind}",
             timestamp=datetime.now(UTC).isoformat().replace("+00:00", "Z"),
@@ -140,6 +141,7 @@ class Attempt:
             usage=self._usage,
             wall_seconds=self._elapsed,
         )
+        return Ending(record, self._verdict, self._hints)
 
     def _charge(self, usage: Usage) -> None:
         self._charged = usage

@@ -1,7 +1,6 @@
 """A train campaign: attempts, one after another, until a limit is reached."""
 
 import asyncio
-import json
 import secrets
 import time
 from collections.abc import Callable
@@ -13,9 +12,9 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Observer
 from geode_sandbox.crucible.documents import format_json
 from geode_sandbox.crucible.evidence import NO_USAGE, Usage
-from geode_sandbox.crucible.records import Record, Request, feedback_file, head_move, ref
+from geode_sandbox.crucible.records import Record, Request, head_move, ref
 from geode_sandbox.experiments.attempt import Attempt
-from geode_sandbox.experiments.files import append_line, write_once
+from geode_sandbox.experiments.files import write_once
 from geode_sandbox.experiments.moves import carry_out
 from geode_sandbox.experiments.repository import Move
 from geode_sandbox.experiments.starting import Setting, set_up
@@ -70,13 +69,10 @@ class _Campaign:
         self._repository.expect(self._ref, self._head)
         request = self._request()
         folder = self._folder / "attempts" / request.attempt_id
-        attempt = Attempt(self._setting, request, folder)
-        record = await attempt.run(self._records[-1].id if self._records else None)
-        write_once(folder / "feedback.json", feedback_file(record, attempt.hints))
-        write_once(folder / "record.json", record)
-        append_line(self._folder / "ledger.jsonl", json.dumps(record.to_json(), sort_keys=True))
+        previous = self._records[-1].id if self._records else None
+        record, _, self._hints = await Attempt(self._setting, request, folder).run(previous)
         self._records.append(record)
-        self._hints, self._usage = attempt.hints, self._usage + record.usage
+        self._usage += record.usage
         self._invalid_streak = self._invalid_streak + 1 if record.outcome == "INVALID" else 0
         if record.outcome == "KEEP":
             carry_out(self._repository, head_move(record), folder, "search-ref")

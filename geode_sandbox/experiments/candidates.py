@@ -15,6 +15,7 @@ from geode_sandbox.experiments.repository import Repository
 MAX_BUNDLE_BYTES = 16 * 2**20
 _MAX_NEW_BYTES = 64 * 2**20
 _MAX_CHANGED_PATHS = 10_000
+_MAX_DEPTH = 64
 
 
 class _Change(NamedTuple):
@@ -47,14 +48,21 @@ def check_limits(repository: Repository, contract: Contract) -> None:
     if list(map(str, candidate.parent_ids)) != [contract.baseline_sha]:
         raise UsageError("The candidate must be one commit, whose only parent is the search head.")
     changes = list(_changes(repository.commit(contract.baseline_sha).tree, candidate.tree))
+    lines, size, limit = 0, 0, contract.budget.max_changed_lines
     for change in changes:
         if problem := _problem(contract, change):
             raise UsageError(f"The candidate changes {one_line(change.path, 200)}, {problem}.")
+        old, new = (b"" if side is None else side.read_raw() for side in (change.old, change.new))
+        # A bundle holds a file once, however many paths name it, and a checkout writes them all.
+        if (size := size + len(new)) > _MAX_NEW_BYTES:
+            raise UsageError(f"The candidate's files are over {_MAX_NEW_BYTES // 2**20} MiB.")
+        lines += _changed_lines(old, new, limit)
     if not any(lies_in(change.path, surface) for change in changes):
         raise UsageError(f"The candidate changes nothing in its surface, {surface}.")
-    lines, limit = sum(map(_changed_lines, changes)), contract.budget.max_changed_lines
     if lines > limit:
-        raise UsageError(f"The candidate changes {lines} lines, and max_changed_lines is {limit}.")
+        raise UsageError(
+            f"The candidate changes at least {lines} lines, and max_changed_lines is {limit}."
+        )
 
 
 def patch_id(repository: Repository, contract: Contract) -> str:
@@ -77,8 +85,9 @@ def _problem(contract: Contract, change: _Change) -> str | None:
     return None
 
 
-def _changed_lines(change: _Change) -> int:
-    old, new = (b"" if side is None else side.read_raw() for side in (change.old, change.new))
+def _changed_lines(old: bytes, new: bytes, limit: int) -> int:
+    if (least := abs(new.count(b"\n") - old.count(b"\n"))) > limit:
+        return least  # A diff takes tens of bytes of memory for each line, however short.
     _, added, deleted = pygit2.Patch.create_from(old, new, flag=DiffOption.FORCE_TEXT).line_stats
     return added + deleted
 
@@ -88,6 +97,8 @@ def _changes(before: pygit2.Tree, after: pygit2.Tree) -> Iterator[_Change]:
     pending, seen = [_Change("", before, after)], 0
     while pending:
         path, old, new = pending.pop()
+        if path.count("/") > _MAX_DEPTH:
+            raise UsageError(f"The candidate changes a path over {_MAX_DEPTH} folders deep.")
         files = [None if isinstance(side, pygit2.Tree) else side for side in (old, new)]
         if any(side is not None for side in files):
             yield _Change(path, *files)

@@ -1,5 +1,6 @@
 """An arm's own copy of its commit, written from git's objects with no hook or filter."""
 
+import io
 import os
 import shutil
 from collections.abc import Iterable
@@ -52,12 +53,16 @@ class Checkout:
         file = self._folder / path
         if file.resolve() != file or not file.is_file():
             raise UsageError(f"policy_path: {path} is not a plain file in the {self._folder.name}.")
-        if file.stat().st_size > MAX_POLICY_BYTES:
-            raise UsageError(f"policy_path: {path} is over {MAX_POLICY_BYTES // 1024} KiB.")
-        try:
-            return file.read_text("utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise UsageError(f"policy_path: {path} is not UTF-8. Save it as UTF-8.") from error
+        return policy_from(file.read_bytes(), path)
+
+
+def policy_from(data: bytes, path: str) -> str:
+    if len(data) > MAX_POLICY_BYTES:
+        raise UsageError(f"policy_path: {path} is over {MAX_POLICY_BYTES // 1024} KiB.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise UsageError(f"policy_path: {path} is not UTF-8. Save it as UTF-8.") from error
 
 
 def evaluator_digest(repository: Repository, commit: str, places: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Reading and durably writing an experiment's files."""
 
+import fcntl
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,10 +44,14 @@ def write_once(path: Path, content: Document | dict[str, Any] | list[Any] | byte
         raise UsageError(f"{path} already holds something else, and is never written twice.")
 
 
-def append_line(path: Path, line: str) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(line + "\n")
-        file.flush()
+def append_once(path: Path, line: str) -> None:
+    data = f"{line}\n".encode()
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if data not in file.readlines():
+            file.write(data)
+            file.flush()
         os.fsync(file.fileno())
 
 

@@ -34,9 +34,10 @@ class Laboratory:
         self.emit(Working("Checking the engine and the model"))
         with _refusing():
             await (await in_thread(lambda: open_backend(choose_options().backend))).capacity()
-            await self.assay.prepare(self.emit)
+            await self.assay.prepare()
 
-    async def identify(self, listed: Sequence[ListedTask], source: object) -> list[Task]:
+    async def identify(self, listed: Sequence[ListedTask], head: str, source: object) -> list[Task]:
+        """`head` is a commit that a producer reads."""
         with _refusing():
             tasks = await self.assay.identify(listed, self.emit)
         for given, task in zip(listed, tasks, strict=True):
@@ -46,6 +47,7 @@ class Laboratory:
                         f"{source}: the {key} of {task.task_id!r} is {getattr(task, key)}, and "
                         "not the one given. Correct it, or leave it out."
                     )
+        self.assay.check_hidden(tasks, self.repository.contents(head))
         return tasks
 
 

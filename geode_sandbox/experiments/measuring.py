@@ -30,7 +30,10 @@ from geode_sandbox.experiments.trees import harness_digest
 
 
 class Measurement:
-    """Entering it makes the checkouts and runs the first check. No trial has run by then."""
+    """Entering it makes the checkouts and runs the first check. No trial has run by then.
+
+    The candidate must have passed `check_limits`, which bounds what a checkout writes.
+    """
 
     def __init__(self, lab: Laboratory, contract: Contract, folder: Path) -> None:
         self.usage: Usage = NO_USAGE
@@ -42,7 +45,6 @@ class Measurement:
 
     def __enter__(self) -> "Measurement":
         self._lab.emit(Working("Checking the candidate"))
-        check_limits(self._lab.repository, self._contract)  # Before any of its files is written.
         try:
             for arm in ARMS:
                 commit = identity(self._contract, arm)["revision_sha"]

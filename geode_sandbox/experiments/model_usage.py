@@ -3,7 +3,7 @@
 from typing import Any
 
 from geode_sandbox.core import messages
-from geode_sandbox.core.events import Notice, Observer
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.crucible.evidence import Usage
 from geode_sandbox.models.catalog import choose_model
@@ -13,16 +13,23 @@ from geode_sandbox.store.state import open_state
 _FREE = ("local", "replay")
 
 
-async def check_model(name: str, base_url: str | None, emit: Observer) -> bool:
-    """Refuses a model that cannot be used. True if its replies come with a cost."""
+async def check_model(name: str, base_url: str | None, key: str) -> bool:
+    """Refuses a model that cannot be used. False if it is free."""
     choice = choose_model(name, base_url)
     if choice.provider in _FREE:
         return False
     model = await in_thread(choice.load)
     await model.aclose()
     if not model.priced:
-        emit(Notice(f"The price of {name} is not known, so max_cost_usd does not count it."))
-    return model.priced
+        raise unpriced(name, key)
+    return True
+
+
+def unpriced(name: str, key: str) -> UsageError:
+    return UsageError(
+        f"{key}: the price of {name} is not known, so max_cost_usd cannot be kept. Choose a model "
+        "with a known price, or name a server that costs nothing as local/MODEL."
+    )
 
 
 def timeline_of(session: str) -> list[dict[str, Any]]:

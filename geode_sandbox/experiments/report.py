@@ -39,6 +39,8 @@ class CampaignReport:
     stop_reason: str | None
     """None while it runs, and after a crash."""
     attempts: list[AttemptReport]
+    unfinished: list[str]
+    """The folders of attempts that have no record."""
 
 
 def read_campaign(path: Path) -> CampaignReport:
@@ -52,6 +54,7 @@ def read_campaign(path: Path) -> CampaignReport:
         config.train_plan.promotion.confidence_level,
         _text(summary, "stop_reason"),
         [read_attempt(file.parent) for file in sorted(folder.glob("attempts/*/record.json"))],
+        [str(each) for each in folder.glob("attempts/*/") if not (each / "record.json").exists()],
     )
 
 

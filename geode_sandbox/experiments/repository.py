@@ -100,6 +100,15 @@ class Repository:
         script = "\n".join([*lines, "commit", ""]).encode()
         self.git("update-ref", "--no-deref", "--stdin", stdin=script)
 
+    def store(self, name: str, data: bytes) -> None:
+        """Creates a ref to a blob."""
+        blob = self.git("hash-object", "-w", "--stdin", stdin=data)
+        self.move(Move(name, blob.decode().strip()))
+
+    def stored(self, name: str) -> bytes | None:
+        found = None if (blob := self.target(name)) == NO_COMMIT else self.objects.get(blob)
+        return None if found is None else found.read_raw()
+
     def commit(self, sha: str) -> pygit2.Commit:
         found = self.objects.get(sha)
         if not isinstance(found, pygit2.Commit):
@@ -112,6 +121,10 @@ class Repository:
         index.read_tree(self.commit(sha).tree)
         files = {str(entry.path): entry for entry in index if entry.mode != FileMode.COMMIT}
         return dict(sorted(files.items()))
+
+    def contents(self, sha: str) -> set[pygit2.Oid]:
+        """The ids of a commit's files, which a producer can read whatever they are called."""
+        return {entry.id for entry in self.entries(sha).values()}
 
     def files(self, entries: Mapping[str, pygit2.IndexEntry]) -> Iterator[TreeFile]:
         for path, entry in entries.items():

@@ -33,19 +33,24 @@ from geode_sandbox.crucible.sealing import (
     sealed_contract,
 )
 from geode_sandbox.experiments.config import Config, ListedTask
+from geode_sandbox.experiments.endings import recover
 from geode_sandbox.experiments.files import read_bytes, read_document, read_json, write_once
 from geode_sandbox.experiments.laboratory import Laboratory
 from geode_sandbox.experiments.measuring import Measurement
 from geode_sandbox.experiments.moves import carry_out
 from geode_sandbox.experiments.packs import Packs
-from geode_sandbox.experiments.repository import Move, RefConflict, Repository
+from geode_sandbox.experiments.repository import RefConflict, Repository
 
 
 async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
     attempt = attempt.resolve()
     listed = checked(RootModel[list[ListedTask]], read_json(pack), pack).root
-    lineage, config = _read_attempt(attempt)
-    bundle, lab = lineage.bundle(), Laboratory.of(config, emit)
+    config = _read_config(attempt)
+    lab = Laboratory.of(config, emit)
+    if not (attempt / "record.json").exists():
+        recover(lab.repository, attempt)
+    lineage = _read_attempt(attempt, config)
+    bundle = lineage.bundle()
     packs = Packs(lab.repository.common_folder)
     async with packs.locked(emit):
         _require_kept(lab.repository, lineage.record, attempt)
@@ -56,7 +61,7 @@ async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
         else:
             plan = _plan(lab.repository, bundle, contract)
             await _test(lab, packs, plan, contract, folder)
-        decision = conclude(plan, contract, _attestation(lab.repository, plan))
+        decision = conclude(plan, contract, lab.repository.stored(_attestation(contract)))
         write_once(attempt / "train.bundle.json", bundle)
         write_once(folder / "test.contract.json", contract)
         write_once(folder / "plan.json", plan)
@@ -68,7 +73,13 @@ async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
     return decision
 
 
-def _read_attempt(folder: Path) -> tuple[Lineage, Config]:
+def _read_config(attempt: Path) -> Config:
+    if not (attempt / "request.json").is_file():
+        raise UsageError(f"--attempt: {attempt} is not an attempt. Give STATE_DIR/attempts/ID.")
+    return read_document(Config, attempt.parent.parent / "config.json")
+
+
+def _read_attempt(folder: Path, config: Config) -> Lineage:
     record = read_document(Record, folder / "record.json")
     if record.outcome != "KEEP":
         raise UsageError(f"The outcome of {folder} is {record.outcome}. Only a KEEP can be sealed.")
@@ -81,13 +92,11 @@ def _read_attempt(folder: Path) -> tuple[Lineage, Config]:
         read_document(Verdict, folder / "verdict.json"),
         record,
     )
-    config = read_document(Config, path := folder.parent.parent / "config.json")
     rules = config.train_plan.model_dump()
-    if config.id != lineage.request.config_id or rules != lineage.contract.model_dump(
-        include={*rules}
-    ):
-        raise UsageError(f"{path}: config_id or train_plan is not the attempt's. Restore the file.")
-    return lineage, config
+    frozen = lineage.contract.model_dump(include={*rules})
+    if (config.id, rules) != (lineage.request.config_id, frozen):
+        raise UsageError("config.json: config_id or train_plan is not the attempt's. Restore it.")
+    return lineage
 
 
 def _require_kept(repository: Repository, record: Record, attempt: Path) -> None:
@@ -104,15 +113,14 @@ def _require_kept(repository: Repository, record: Record, attempt: Path) -> None
 async def _test_contract(
     lab: Laboratory, train: Contract, listed: list[ListedTask], pack: Path
 ) -> Contract:
-    shown = {entry.id for entry in lab.repository.entries(train.baseline_sha).values()}
-    if pygit2.hash(read_bytes(pack)) in shown:
+    if pygit2.hash(read_bytes(pack)) in lab.repository.contents(train.baseline_sha):
         raise UsageError(f"{pack} was committed, so the producer saw it. Use other tasks.")
-    return sealed_contract(train, await lab.identify(listed, pack), pack)
+    return sealed_contract(train, await lab.identify(listed, train.baseline_sha, pack), pack)
 
 
 def _plan(repository: Repository, bundle: Bundle, contract: Contract) -> SealedPlan:
     rule, eligible = contract.promotion, ref("eligible", bundle.campaign_id)
-    if repository.target(ref("attestations", contract.task_pack_sha256)) != NO_COMMIT:
+    if repository.target(_attestation(contract)) != NO_COMMIT:
         raise UsageError("The pack is spent: the repository holds its result. Use fresh tasks.")
     if len(contract.tasks) < rule.minimum_tasks or contract.family_count < rule.minimum_families:
         raise UsageError(
@@ -144,10 +152,7 @@ async def _test(
         except (GeodeError, OSError) as error:
             lab.emit(Notice(str(error)))
             result = attest_failure(plan, _failure_class(error))
-        blob = lab.repository.git("hash-object", "-w", "--stdin", stdin=format_json(result))
-        lab.repository.move(
-            Move(ref("attestations", contract.task_pack_sha256), blob.decode().strip())
-        )
+        lab.repository.store(_attestation(contract), format_json(result))
 
 
 def _failure_class(error: Exception) -> str:
@@ -156,10 +161,8 @@ def _failure_class(error: Exception) -> str:
     return "transport_interrupted" if isinstance(error, EngineError) else UNVERIFIED
 
 
-def _attestation(repository: Repository, plan: SealedPlan) -> bytes | None:
-    blob = repository.target(ref("attestations", plan.test_task_pack_sha256))
-    found = None if blob == NO_COMMIT else repository.objects.get(blob)
-    return None if found is None else found.read_raw()
+def _attestation(contract: Contract) -> str:
+    return ref("attestations", contract.task_pack_sha256)
 
 
 def _promotion(plan: SealedPlan, decision: Decision) -> Intent:

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import assert_never
 
+from pygit2.enums import FileMode
+
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice, Observer
 from geode_sandbox.crucible.contract import Plan, lies_in, pack_digest
 from geode_sandbox.crucible.documents import checked
 from geode_sandbox.crucible.records import NO_COMMIT, ref
-from geode_sandbox.experiments.checkouts import evaluator_digest
+from geode_sandbox.experiments.checkouts import evaluator_digest, policy_from
 from geode_sandbox.experiments.config import (
     AgentSettings,
     CommandSettings,
@@ -66,12 +68,15 @@ def check_places(config: Config, lab: Laboratory) -> None:
     if state.exists():
         raise UsageError(f"state_dir: {state} exists. Each campaign needs a new one.")
     require_clean(repository.root, "repository")
-    files, policy = list(repository.entries(head)), lab.assay.policy_path
-    _require_hidden(lab.harness, repository, files)
+    files, policy = repository.entries(head), lab.assay.policy_path
+    _require_hidden(lab.harness, repository, list(files))
     if not any(lies_in(policy, surface) for surface in config.allowed_surfaces):
         raise UsageError(f"assay_config.policy_path: {policy} is in none of allowed_surfaces.")
-    if Path(policy).as_posix() not in files:
-        raise UsageError(f"assay_config.policy_path: {head[:12]} has no {policy}. Commit it.")
+    if (entry := files.get(Path(policy).as_posix())) is None or entry.mode == FileMode.LINK:
+        raise UsageError(
+            f"assay_config.policy_path: {head[:12]} has no plain file {policy}. Commit one."
+        )
+    policy_from(repository.objects[entry.id].read_raw(), policy)
 
 
 def _require_hidden(harness: Path, repository: Repository, files: list[str]) -> None:
@@ -86,7 +91,7 @@ def _require_hidden(harness: Path, repository: Repository, files: list[str]) -> 
 
 async def _pin(config: Config, lab: Laboratory, digests: dict[str, str]) -> Plan:
     given, rule = config.train_plan, config.train_plan.promotion
-    tasks = await lab.identify(given.tasks, "train_plan.tasks")
+    tasks = await lab.identify(given.tasks, config.initial_search_head_sha, "train_plan.tasks")
     digests = digests | {"task_pack_sha256": pack_digest(tasks, given.trials_per_task)}
     for key, digest in digests.items():
         if getattr(given, key) not in (None, digest):
@@ -105,7 +110,7 @@ def _producer(config: Config, plan: Plan, lab: Laboratory) -> Producer:
             workbench = Workbench(settings, lab.repository, lab.emit)
             lines = str(plan.budget.max_changed_lines)
             brief = {"policy_path": lab.assay.policy_path, "lines": lines}
-            return AgentProducer(settings, workbench, brief, lab.emit)
+            return AgentProducer(settings, workbench, brief)
         case ReplaySettings():
             return ReplayProducer(settings, lab.repository, plan.evaluator_sha256)
         case _:

@@ -1,7 +1,13 @@
 import pytest
 
-from tests.experiments.world import World
+from tests.experiments.world import World, killing
 from tests.mocks.chat import MockChat
+
+
+@pytest.fixture
+def killed_before(world):
+    with killing() as kill:
+        yield kill
 
 
 @pytest.fixture

@@ -1,14 +1,17 @@
-"""The command, killed just before a chosen file is written or a chosen kind of ref is moved."""
+"""The command, killed just before a chosen file is written or a chosen kind of ref is moved.
 
+Each line of input is a point and a command's words. It runs in a fork, so imports are paid once.
+"""
+
+import json
 import os
 import signal
 import sys
 
 from geode_sandbox.cli.main import main
-from geode_sandbox.experiments import files
+from geode_sandbox.experiments import campaign, files, seal  # noqa: F401
 from geode_sandbox.experiments.repository import Repository
 
-point = sys.argv.pop(1)
 write, move = files.replace_private, Repository.move
 
 
@@ -28,4 +31,9 @@ def dying_move(self, *moves):
 
 
 files.replace_private, Repository.move = dying_write, dying_move
-main()
+for line in sys.stdin:
+    point, *sys.argv[1:] = json.loads(line)
+    if not os.fork():
+        os.dup2(2, 1)
+        sys.exit(main())
+    print(os.waitstatus_to_exitcode(os.wait()[1]), flush=True)

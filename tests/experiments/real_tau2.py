@@ -1,5 +1,6 @@
 """Real tau2 in its container, on tasks of its own `mock` domain. `scripts/try-tau2` runs this."""
 
+import asyncio
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ from tests.experiments.world import GOOD, outcome, read
 from tests.helpers import gsb
 
 KEY = "sk-tau2-5d1e90c4a7b3f268"
+CUSTOMER = "gpt-5.4-mini"
 TRAIN = ("create_task_1", "impossible_task_1")
 SEALED = ("update_task_1", "update_task_with_initialization_actions")
 ACTIONS = {
@@ -27,7 +29,7 @@ def reply_to(body):
     """The user reads out its scenario and stops. The agent acts only if its policy says so."""
     messages = body["messages"]
     system, last = messages[0]["content"], messages[-1]
-    if body["model"] == "customer":
+    if body["model"] == CUSTOMER:
         text = "###STOP###" if len(messages) > 2 else system.partition("<scenario>")[2]
         return {"role": "assistant", "content": text}
     if last["role"] == "tool" or "SHOUT" not in system:
@@ -67,10 +69,10 @@ def server():
         running.shutdown()
 
 
-async def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeypatch):
+def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeypatch):
     route = {"provider": "openai", "base_url": f"http://127.0.0.1:{server.server_port}/v1"}
     assay = {"policy_path": "policy.md", "domain": "mock", "max_concurrency": 2}
-    assay |= {"agent": {"model": "gpt-5.4", **route}, "user": {"llm": "customer", **route}}
+    assay |= {"agent": {"model": "gpt-5.4", **route}, "user": {"llm": CUSTOMER, **route}}
 
     def change(values):
         values["train_plan"]["assay_config"] = {"schema": "crucible.tau2-assay.v1", **assay}
@@ -97,7 +99,7 @@ async def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeyp
     assert json.loads(done.stdout)["decision"] == "ELIGIBLE", done.stderr
 
     assert {header for header, _ in server.seen} == {f"Bearer {KEY}"}
-    assert not any("SHOUT" in str(body) for _, body in server.seen if body["model"] == "customer")
+    assert not any("SHOUT" in str(body) for _, body in server.seen if body["model"] == CUSTOMER)
     inside = read(attempts[2], "candidate.raw")["info"]["agent_info"]["llm_args"]["api_key"]
     assert inside.startswith("geode-placeholder-")
     files = [path for top in (world.folder, home) for path in top.rglob("*") if path.is_file()]
@@ -107,5 +109,5 @@ async def test_a_campaign_and_its_seal_on_real_tau2(world, server, home, monkeyp
         published = read(PUBLISHED / "keep", "contract")["tasks"]
         listed = [ListedTask(task_id=task["task_id"]) for task in published]
         telecom = Tau2Assay(assay | {"domain": "telecom"}, world.harness, 1)
-        tasks = await telecom.identify(listed, lambda event: None)
+        tasks = asyncio.run(telecom.identify(listed, lambda event: None))
         assert [task.model_dump() for task in tasks] == published

@@ -1,5 +1,8 @@
 """Producers that misbehave, and the limits of a campaign."""
 
+from geode_sandbox.crucible.contract import Contract
+from geode_sandbox.experiments.endings import mark_of
+from geode_sandbox.experiments.repository import Repository
 from tests.cli.commands import own_containers
 from tests.experiments.world import GOOD, outcome, read
 from tests.helpers import git
@@ -78,13 +81,27 @@ def test_our_agent_proposes_only_its_surface_and_a_keep_over_budget_moves_nothin
     assert summary["final_search_head_sha"] == world.rev("refs/crucible/search/one") == world.first
 
 
-def test_tasks_that_change_during_a_measurement_void_it(world):
-    def change(values):
-        values["train_plan"]["tasks"].pop()  # Too few to win, so only the baseline runs.
+def baseline_only(values):
+    values["train_plan"]["tasks"].pop()  # Too few to win, so the candidate is not run.
 
+
+def test_a_patch_that_another_campaign_judges_meanwhile_gets_no_second_verdict(world):
+    def judge(body):
+        contract, ours = read(world.attempts("one")[0], "contract"), Repository(world.repo)
+        ours.store(mark_of(ours, Contract.parse(contract, "contract")), b"Theirs")
+        return reply(body)
+
+    reply, world.model.script[0] = world.model.script[0], judge
+    _, (attempt,) = world.search("one", [GOOD], baseline_only)
+    assert outcome(attempt) == ("REJECT", "duplicate_candidate")
+    assert read(attempt, "feedback")["evaluator"]["failure_codes"] == ["duplicate_candidate"]
+    assert not (attempt / "verdict.json").exists()
+
+
+def test_tasks_that_change_during_a_measurement_void_it(world):
     reply, file = world.model.script[0], world.harness / "hard-a/instruction.md"
     world.model.script[0] = lambda body: file.write_text("Other.") and reply(body)
-    _, (attempt,) = world.search("one", [GOOD], change)
+    _, (attempt,) = world.search("one", [GOOD], baseline_only)
     assert outcome(attempt) == ("INVALID", "invalid_attempt")
     assert "hard-a/instruction.md" in read(attempt, "error")["message"]
     assert read(attempt, "record")["usage"]["calls"] == 3

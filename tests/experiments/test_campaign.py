@@ -9,7 +9,7 @@ import pytest
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.experiments.seal import seal
 from tests.cli.commands import own_containers
-from tests.experiments.world import GOOD, MARKER, World, killed_before, outcome, read
+from tests.experiments.world import GOOD, MARKER, World, outcome, read
 from tests.helpers import git, gsb
 from tests.mocks.chat import MockChat
 
@@ -42,7 +42,10 @@ def finished(tmp_path_factory):
         hook = world.repo / ".git/hooks/reference-transaction"
         hook.write_text(f"#!/bin/sh\ntouch {world.folder}/hook-ran\n")
         hook.chmod(0o755)
-        world.summary, _ = world.search("first", STEPS, deny_fetch)
+        config = world.config("first", STEPS, deny_fetch)
+        done = gsb("crucible", "search", config, "--json", timeout=1800)
+        assert done.returncode == 0, done.stderr
+        world.summary = json.loads(done.stdout)
         assert own_containers() == []
         yield world, home, shutil.copytree(world.folder, tmp_path_factory.mktemp("copy") / "world")
 
@@ -147,8 +150,10 @@ def replay_of(folder):
 
 def test_a_replay_measures_an_invalid_attempt_again_but_not_a_rejected_one(world, monkeypatch):
     rejected, _, _, invalid, *_ = world.attempts("first")
-    _, (refused,) = world.search("again", change=replay_of(rejected))
-    assert "cannot be replayed" in read(refused, "error")["message"]
+    before = world.refs()
+    with pytest.raises(UsageError, match="cannot be replayed"):
+        world.search("again", change=replay_of(rejected))
+    assert world.refs() == before
 
     monkeypatch.setattr(world, "is_down", False)
     _, (replayed,) = world.search("second", change=replay_of(invalid))
@@ -215,6 +220,7 @@ BREAKS = {
     "intent.json cannot be read": lambda world: (world.kept / "search-ref.intent.json").unlink(),
     "last KEEP": lambda w: git(w.repo, "update-ref", "refs/crucible/search/first", w.first),
     "dirty": lambda world: (world.harness / "easy-c/tests/test.sh").write_text("true"),
+    "is not an attempt": lambda world: setattr(world, "kept", world.kept.parent),
     "Only a KEEP": lambda world: setattr(world, "kept", world.attempts("first")[0]),
 }
 
@@ -247,12 +253,24 @@ async def test_a_bad_pack_is_refused_unspent(world, task, said):
     assert not list(world.repo.glob(".git/crucible/sealed-packs/*"))
 
 
+@pytest.mark.parametrize("number", [1, 3])
+async def test_an_attempt_with_no_record_and_no_judgement_of_its_own_is_not_recovered(
+    world, number
+):
+    world.kept = world.attempts("first")[number]
+    (world.kept / "record.json").unlink()
+    with pytest.raises(UsageError, match="reached no KEEP"):
+        await sealed(world, "easy-c", "easy-d")
+
+
 async def test_a_pack_that_the_producer_could_read_is_refused(world):
     with pytest.raises(UsageError, match="the producer saw it"):
         await seal(world.kept, world.repo / "seen.json", print)
 
 
-async def test_a_seal_killed_after_its_claim_is_orphaned_and_runs_nothing_again(world):
+async def test_a_seal_killed_after_its_claim_is_orphaned_and_runs_nothing_again(
+    world, killed_before
+):
     pack = world.pack("easy-c", "easy-d")
     killed_before("baseline.raw.json", "seal", "--attempt", world.kept, "--pack", pack)
     decision = await sealed(world, "easy-c", "easy-d")

@@ -58,6 +58,8 @@ def after(repo, command):
         ("git clone -q . agent/inner", "submodule"),
         (r"printf 'a\0' > agent/c", "binary"),
         ("seq 40 > agent/b", "41 lines"),
+        ("yes '' | head -20000000 > agent/b", "at least 19999999 lines"),
+        ("d=agent/$(seq -s / 64); mkdir -p $d; touch $d/a", "64 folders deep"),
         ("echo '* -diff' > agent/.gitattributes; seq 40 > agent/c", "41 lines"),
     ],
 )
@@ -82,6 +84,15 @@ def test_trees_that_name_a_billion_paths_are_refused_quickly(repo):
     huge = out(repo, "commit-tree", "-p", "HEAD", "-m", "Huge", tree)
     with pytest.raises(UsageError, match="10,000 paths"):
         check_limits(Repository(repo), rules(out(repo, "rev-parse", "HEAD"), huge))
+
+
+def test_one_large_file_under_many_names_is_refused(repo):
+    blob = out(repo, "hash-object", "-w", "--stdin", input=b"a" * 2**21)
+    names = "".join(f"100644 {blob}\tagent/{n}\n" for n in range(33))
+    git(repo, "update-index", "--index-info", input=names.encode())
+    git(repo, "commit", "-m", "Many")
+    with pytest.raises(UsageError, match="64 MiB"):
+        check_limits(Repository(repo), rules(*out(repo, "rev-parse", "HEAD~", "HEAD").split()))
 
 
 def test_the_patch_id_is_of_the_surface_alone(repo):

@@ -1,19 +1,28 @@
 import json
 import signal
 
+from geode_sandbox.cli.crucible_report import campaign_lines
+from geode_sandbox.experiments.report import read_campaign
 from tests.cli.commands import own_containers, started, wait_for
-from tests.experiments.world import GOOD, killed_before, read
+from tests.experiments.world import GOOD, read
 from tests.helpers import git, gsb
 
 HEAD = "refs/crucible/search/one"
 
 
-def test_a_kill_at_each_step_of_the_move_and_the_seal_recovers_with_no_second_roll(world):
-    killed_before("search-ref.intent.json", "search", world.config("one", [GOOD]))
+def test_a_kill_at_each_step_of_the_move_and_the_seal_recovers_with_no_second_roll(
+    world, killed_before
+):
+    killed_before("verdict.json", "search", world.config("one", [GOOD]))
     (attempt,) = world.attempts("one")
+    report = campaign_lines(read_campaign(world.folder / "one"))
+    assert f"\n{attempt} is running, or was cut short." in report
     candidate = read(attempt, "candidate")["candidate_sha"]
     seal = "seal", "--attempt", attempt, "--pack", world.pack("easy-c", "easy-d")
     for point, head, requests, is_eligible in [
+        ("feedback.json", world.first, 8, False),
+        ("record.json", world.first, 8, False),
+        ("search-ref.intent.json", world.first, 8, False),
         ("applied", world.first, 8, False),
         ("search-ref.receipt.json", candidate, 8, False),
         ("claim.json", candidate, 8, False),
@@ -28,6 +37,7 @@ def test_a_kill_at_each_step_of_the_move_and_the_seal_recovers_with_no_second_ro
         assert found == (head, requests, is_eligible), point
     assert json.loads(gsb("crucible", *seal).stdout)["decision"] == "ELIGIBLE"
     assert (world.refs(), len(world.model.requests)) == (refs, 16)
+    assert json.loads((world.folder / "one/ledger.jsonl").read_text()) == read(attempt, "record")
     assert len(list(world.repo.glob(".git/crucible/sealed-packs/*/eligible-ref.receipt.json"))) == 1
 
 

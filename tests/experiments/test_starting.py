@@ -12,7 +12,7 @@ import pytest
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.experiments.campaign import search
 from geode_sandbox.experiments.starting import set_up
-from tests.experiments.world import GOOD
+from tests.experiments.world import GOOD, task_files
 from tests.helpers import git, gsb, make_repo
 
 TOY = Path(__file__).parents[2] / "examples/crucible/toy.py"
@@ -76,6 +76,33 @@ async def test_a_dirty_checkout_a_used_id_or_a_committed_key_is_refused(world):
     await refused(world, "it would get .env", setting("initial_search_head_sha", world.rev("HEAD")))
     git(world.repo, "update-ref", "refs/crucible/search/one", world.first)
     await refused(world, "refs/crucible/search/one exists")
+
+
+async def test_a_model_with_no_known_price_is_refused(world, monkeypatch):
+    monkeypatch.setenv("OPENROUTER_API_KEY", "unused")
+    monkeypatch.setenv("ZAI_API_KEY", "unused")
+    model = {"model": "zai/unheard-of", "base_url": world.model.url}
+    tau2 = {"schema": "crucible.tau2-assay.v1", "policy_path": "policy.md", "domain": "mock"}
+    tau2["agent"] = {"provider": "local", "model": "mock", "base_url": world.model.url}
+    tau2["user"] = {"provider": "openrouter", "llm": "unheard-of", "base_url": world.model.url}
+    for path, value in [
+        ("producer", {"kind": "agent", **model}),
+        ("train_plan.assay_config.model", model["model"]),
+        ("train_plan.assay_config", tau2),
+    ]:
+        await refused(world, "unheard-of is not known, so max_cost_usd", setting(path, value))
+
+
+async def test_a_copy_of_a_tasks_tests_or_a_policy_that_cannot_be_read_is_refused(world):
+    for name, data, said in [
+        ("copied.sh", task_files("easy-b")["easy-b/tests/test.sh"].encode(), "tests of 'easy-b'"),
+        ("policy.md", "Work.".encode("utf-16"), "policy.md is not UTF-8"),
+        ("policy.md", b"a" * 2**19, "policy.md is over 256 KiB"),
+    ]:
+        (world.repo / name).write_bytes(data)
+        git(world.repo, "add", "-A")
+        git(world.repo, "commit", "-m", "Change")
+        await refused(world, said, setting("initial_search_head_sha", world.rev("HEAD")))
 
 
 def test_with_no_engine_it_exits_2(world):

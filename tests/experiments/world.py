@@ -1,14 +1,17 @@
 """A repository, tasks and a scripted model whose success depends on the policy file."""
 
+import asyncio
 import json
 import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+from geode_sandbox.experiments.campaign import search
 from tests.crucible.making import BUDGET, RULE, VETOES
-from tests.helpers import git, gsb, make_repo
+from tests.helpers import git, make_repo
 from tests.mocks.chat import MockChat
 
 HERE = Path(__file__).parent
@@ -80,9 +83,8 @@ class World:
 
     def search(self, name, steps=(), change=lambda values: None):
         """Its summary, and the folders of its attempts."""
-        done = gsb("crucible", "search", self.config(name, steps, change), "--json", timeout=1800)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout), self.attempts(name)
+        summary = asyncio.run(search(self.config(name, steps, change), print, print))
+        return summary, self.attempts(name)
 
     def attempts(self, name):
         return sorted((self.folder / name).glob("attempts/*"))
@@ -123,7 +125,14 @@ def outcome(folder):
     return record["outcome"], *record["reasons"]
 
 
-def killed_before(point, *arguments):
-    command = [sys.executable, HERE / "dying.py", point, "crucible", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
-    assert done.returncode == -signal.SIGKILL, (point, done.stderr)
+@contextmanager
+def killing():
+    """Gives a function that runs a command and kills it just before a point."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, HERE / "dying.py"], **pipes) as runner:
+
+        def killed_before(point, *words):
+            print(json.dumps([point, "crucible", *map(str, words)]), file=runner.stdin, flush=True)
+            assert int(runner.stdout.readline()) == -signal.SIGKILL, point
+
+        yield killed_before

@@ -1,9 +1,11 @@
 """What a campaign asks of an assay."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+import pygit2
 
 from geode_sandbox.core.events import Observer
 from geode_sandbox.crucible.contract import Plan, Task
@@ -46,11 +48,14 @@ class Assay(Protocol):
     policy_path: str
     normal_end: str
 
-    async def prepare(self, emit: Observer) -> None:
+    async def prepare(self) -> None:
         """Refuse now whatever would fail every trial, such as a missing key."""
 
     async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
         """Each task with its content's digest, and its family."""
+
+    def check_hidden(self, tasks: Sequence[Task], shown: Set[pygit2.Oid]) -> None:
+        """Refuse if a task's tests are among these files, which a producer reads."""
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         """Refuse if a task's content is no longer what was identified."""

@@ -1,10 +1,11 @@
 """The Harbor assay: each trial is an ordinary trial of `bench`, in a container of its own."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any, Literal
 
+import pygit2
 from pydantic import Field
 
 from geode_sandbox.bench.failures import Invalid
@@ -22,7 +23,7 @@ from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result
 from geode_sandbox.experiments.assays.harbor_results import failure_of, read_trials
 from geode_sandbox.experiments.config import ListedTask
 from geode_sandbox.experiments.model_usage import check_model, timeline_of
-from geode_sandbox.experiments.trees import folder_digest
+from geode_sandbox.experiments.trees import files_in, folder_digest, paths_in
 from geode_sandbox.models.base import Effort
 from geode_sandbox.sandbox.workspace.paths import stays_inside
 
@@ -61,8 +62,8 @@ class HarborAssay:
         if self._policy.container.user == "sandbox":
             raise UsageError("assay_config.permissions: a task runs as its image's user.")
 
-    async def prepare(self, emit: Observer) -> None:
-        await check_model(self._model, self._settings.base_url, emit)
+    async def prepare(self) -> None:
+        await check_model(self._model, self._settings.base_url, "assay_config")
 
     async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
         emit(Working("Reading the tasks"))
@@ -82,6 +83,17 @@ class HarborAssay:
                 Task(task_id=name, family_id=each.family_id or name, content_sha256=digest)
             )
         return tasks
+
+    def check_hidden(self, tasks: Sequence[Task], shown: Set[pygit2.Oid]) -> None:
+        for task in tasks:
+            folder = self._harness / task.task_id
+            tests = (path for path in paths_in(folder) if "tests" in path.split("/")[:-1])
+            ids = {pygit2.hash(file.content) for file in files_in(folder, tests) if file.content}
+            if ids and ids <= shown:
+                raise UsageError(
+                    f"task_id: the tests of {task.task_id!r} are also committed in the repository, "
+                    "where a producer would see them. Remove that copy, or leave the task out."
+                )
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         for task in tasks:

@@ -1,13 +1,14 @@
 """The tau2 assay. tau2 runs in a container, and the proxy on the host adds the provider's key."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence, Set
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+import pygit2
 from pydantic import Field
 
 from geode_sandbox.config.policy import Policy, load_policy
@@ -30,7 +31,7 @@ from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result, unmeas
 from geode_sandbox.experiments.assays.tau2_results import FAILURE, identify, read_results
 from geode_sandbox.experiments.config import ListedTask
 from geode_sandbox.experiments.files import MAX_BYTES, write_once
-from geode_sandbox.experiments.model_usage import check_model
+from geode_sandbox.experiments.model_usage import check_model, unpriced
 from geode_sandbox.experiments.tail import Tail
 from geode_sandbox.models.providers import PROVIDERS
 from geode_sandbox.supervisor.session import Session
@@ -125,9 +126,13 @@ class Tau2Assay:
                     "and the key in the provider's variable."
                 )
 
-    async def prepare(self, emit: Observer) -> None:
-        for each in self._speakers.values():
-            await check_model(f"{each.provider}/{each.model_name}", each.base_url, emit)
+    async def prepare(self) -> None:
+        for role, each in self._speakers.items():
+            name = f"{each.provider}/{each.model_name}"
+            # Only the table of prices will do: tau2 may not pass on a cost that a reply states.
+            is_paid = await check_model(name, each.base_url, "assay_config")
+            if is_paid and self._price(role, 0, 0) is None:
+                raise unpriced(name, "assay_config")
 
     async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
         async with self._container(load_policy("untrusted"), emit) as session:
@@ -140,6 +145,9 @@ class Tau2Assay:
         if not isinstance(found, list) or len(found) != len(listed):
             raise UsageError("tau2 listed other tasks than those asked for. Check its version.")
         return list(map(identify, found))
+
+    def check_hidden(self, tasks: Sequence[Task], shown: Set[pygit2.Oid]) -> None:
+        """They come from the image, and not from files of the operator's."""
 
     def check_tasks(self, tasks: Sequence[Task]) -> None:
         """They are in the image. Each results file repeats them, and is checked."""
@@ -174,6 +182,7 @@ class Tau2Assay:
             policy,
             setup=self._settings.setup,
             env={"LITELLM_LOCAL_MODEL_COST_MAP": "True"},  # Or it fetches one at each start.
+            mode="bench",  # With none of the MCP servers that the operator has configured.
             title="crucible: tau2",
             on_event=lambda event: emit(event) if isinstance(event, Working) else None,
         ) as session:

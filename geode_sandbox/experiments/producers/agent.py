@@ -5,7 +5,6 @@ import re
 import time
 
 from geode_sandbox.core.errors import CallFailed
-from geode_sandbox.core.events import Observer
 from geode_sandbox.core.text import printable
 from geode_sandbox.crucible.contract import Mutation
 from geode_sandbox.crucible.records import Proposal, Request, answer
@@ -48,22 +47,21 @@ echo "the agent changed no allowed surface"; exit 1
 
 class AgentProducer:
     def __init__(
-        self, settings: AgentSettings, workbench: Workbench, brief: dict[str, str], emit: Observer
+        self, settings: AgentSettings, workbench: Workbench, brief: dict[str, str]
     ) -> None:
         """`brief` holds `policy_path`, and the most `lines` that may change."""
-        self._settings, self._workbench, self._brief, self._emit = settings, workbench, brief, emit
+        self._settings, self._workbench, self._brief = settings, workbench, brief
         self._is_priced = False
 
     async def prepare(self, head: str) -> None:
         settings = self._settings
-        self._is_priced = await check_model(settings.model, settings.base_url, self._emit)
+        self._is_priced = await check_model(settings.model, settings.base_url, "producer")
         await self._workbench.prepare(head)
 
     async def propose(self, request: Request, charge: Charge) -> Proposal:
         settings, left, began = self._settings, request.remaining_budget, time.monotonic()
         async with self._workbench.open(
             request,
-            mode="bench",
             model=settings.model,
             base_url=settings.base_url,
             max_turns=min(settings.max_turns, left.calls),

@@ -27,6 +27,7 @@ class ReplayProducer:
     async def prepare(self, head: str) -> None:
         if not Path(self._settings.source_attempt).is_dir():
             raise UsageError("producer.source_attempt: it is not a folder. Check the path.")
+        self._repository.commit(self._source().candidate_sha)
 
     async def propose(self, request: Request, charge: Charge) -> Proposal:
         source = self._source()

@@ -73,6 +73,7 @@ class Workbench:
             policy=settings.policy,
             allow=settings.allow,
             env=env,
+            mode="bench",  # With none of the operator's own MCP servers, notes or skills.
             title=f"crucible {request.campaign_id}: producer {request.attempt_id}",
             **options,
         ) as session:
