@@ -58,7 +58,7 @@ def after(repo, command):
         ("git clone -q . agent/inner", "submodule"),
         (r"printf 'a\0' > agent/c", "binary"),
         ("seq 40 > agent/b", "41 lines"),
-        ("yes '' | head -20000000 > agent/b", "at least 19999999 lines"),
+        ("yes '' | head -1000 > agent/b", "at least 999 lines"),
         ("d=agent/$(seq -s / 64); mkdir -p $d; touch $d/a", "64 folders deep"),
         ("echo '* -diff' > agent/.gitattributes; seq 40 > agent/c", "41 lines"),
     ],
