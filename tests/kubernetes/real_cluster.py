@@ -18,7 +18,7 @@ from geode_sandbox.sandbox.recipe import BASE
 from tests import images
 from tests.bench.making import dockerfile, make_task
 from tests.helpers import COMMAND, docker, gsb, write_replay
-from tests.kubernetes.clusters import ADMIN, Forwarder, kubectl, new_space, until
+from tests.kubernetes.clusters import ADMIN, Forwarder, kubectl, until
 
 RESTART = os.environ.get("KUBERNETES_TEST_RESTART")
 LISTEN = (
@@ -26,14 +26,6 @@ LISTEN = (
     "print(s.getsockname()[1], flush=True); time.sleep(600)"
 )
 REACH = "import socket, sys; socket.create_connection((sys.argv[1], int(sys.argv[2])), 5)"
-
-
-@pytest.fixture
-def space(home, tmp_path, monkeypatch):
-    with new_space(tmp_path) as made:
-        (home / "config.toml").write_text(made.config)
-        monkeypatch.setenv("KUBECONFIG", made.kubeconfig())
-        yield made
 
 
 @pytest.fixture
