@@ -30,6 +30,11 @@ class _Live:
             self.owner.cancel()
         self.closing.set()
 
+    async def is_stranded(self) -> bool:
+        """Its container went while it was idle, as an evicted pod does."""
+        is_idle = self.idle and not self.users and not self.closing.is_set()
+        return bool(is_idle) and await self.session.result().has_lost_container()
+
     async def _own(self, name: str, opening: Opening) -> None:
         try:
             async with opening() as session:
@@ -63,6 +68,8 @@ class LiveSessions:
 
         One that was opened with another `fit`, which stands for its options, is opened again.
         """
+        if (live := self._live.get(name)) and await live.is_stranded():
+            await self.stop(name)
         while (live := self._live.get(name)) and (live.closing.is_set() or live.fit != fit):
             await self.stop(name)
         if live is None:

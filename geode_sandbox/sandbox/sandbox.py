@@ -76,6 +76,9 @@ class Sandbox:
                 await asyncio.sleep(0)
         return self.is_connected
 
+    async def is_gone(self) -> bool:
+        return not await self.is_there() and (await self.container.condition()).state == "gone"
+
     async def launch(self) -> None:
         """Start the stopped container. `begin` must follow."""
         self._channel = await self.container.launch(self._report, self._policy.lease_seconds)

@@ -121,6 +121,10 @@ class Session:
         """How the last turn ended, even where it was cancelled."""
         return self._wiring.agent.result()
 
+    async def has_lost_container(self) -> bool:
+        """If so, close the session. `Session.resume` can then rebuild the workspace."""
+        return await self._wiring.recorder.sandbox.is_gone()
+
     async def call(self, tool: str, /, **arguments: Any) -> CallResult:
         """Run one of the agent's tools. A refusal is a result, not an exception."""
         return await self._wiring.executor.run(

@@ -221,7 +221,7 @@ def test_a_job_scores_as_on_docker_through_a_deleted_pod_and_a_restart(space, fo
 
     command = [COMMAND, *job, "--out", tmp_path / "cluster"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
-        space.kubectl("delete", "pod", until(lambda: solving(space)))
+        space.kubectl("delete", "pod", until(lambda: solving(space, freeze=True)))
         until(lambda: len(list(tmp_path.glob("cluster/*/trial.json"))) >= 6, 600)
         until(lambda: solving(space))
         subprocess.run(shlex.split(RESTART), check=True) if RESTART else forwarder.cut(seconds=10)
@@ -237,11 +237,13 @@ def rewards(printed):
     return {(row["task"], row["attempt"]): row["reward"] for row in json.loads(printed)["trials"]}
 
 
-def solving(space):
-    """A pod in which a solution is running."""
+def solving(space, freeze=False):
+    """A pod in which a solution is running. Frozen, it cannot end before the pod does."""
     for pod in space.pods():
-        name = pod["metadata"]["name"]
+        inside = "exec", pod["metadata"]["name"], "--container=sandbox", "--"
         with suppress(RuntimeError):
-            if "solve.sh" in space.kubectl("exec", name, "--container=sandbox", "--", "ps"):
-                return name
+            for line in space.kubectl(*inside, "ps").splitlines():
+                if line.endswith(("sleep 3", "sleep 6")):
+                    space.kubectl(*inside, "kill", "-STOP" if freeze else "-0", line.split()[0])
+                    return inside[1]
     return None

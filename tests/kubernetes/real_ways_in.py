@@ -2,11 +2,11 @@
 
 import asyncio
 import json
-import time
 
 import pytest
 
 from geode_sandbox import Session
+from tests.daemon.puppet import Puppet
 from tests.daemon.running import serving
 from tests.experiments.world import GOOD, World, outcome
 from tests.helpers import gsb, write_replay
@@ -44,15 +44,16 @@ def test_a_chat(only_by_option, tmp_path):
     assert "Written." in done.stdout and "+1" in gsb("diff").stdout
 
 
-def test_the_daemon_goes_on_after_a_sessions_pod_is_deleted(only_by_option, tmp_path):
+def test_the_daemon_goes_on_after_a_sessions_pod_is_deleted(only_by_option):
     space = only_by_option
-    model = write_replay(tmp_path / "replay", ["echo 1 > a"], "one", ["cp a b"], "two")
-    with serving("-m", model, "--allow-tool", "bash", "--pool", "1", *ON_CLUSTER) as served:
+    options = "--allow-tool", "bash", "--pool", "1", *ON_CLUSTER
+    with Puppet() as model, serving(*model.options, *options) as served:
         session = served.new()
-        assert served.turn(session)["answer"] == "one"
-        space.destroy(name := session.rpartition("/")[2])
-        time.sleep(5)
-        assert len(served.turn(session)["changed"]) == 2
+        served.turn(session, "$ echo 1 > a")
+        space.destroy(session.rpartition("/")[2])
+        # Either the loss is seen first, or the node ends the pod under this call.
+        assert served.turn(session, "$ sleep 20")["status"] in ("completed", "internal_error")
+        assert served.turn(session, "$ cat a")["answer"].startswith("1\n")
         served.stop()
     assert space.pods() == []
 
