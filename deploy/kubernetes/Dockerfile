@@ -5,6 +5,7 @@ COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY geode_sandbox /source/geode_sandbox
 COPY images /source/images
 COPY policies /source/policies
+COPY skills /source/skills
 RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[kubernetes]'
 USER 1000:1000
 CMD ["geode-sandbox", "serve"]

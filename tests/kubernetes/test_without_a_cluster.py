@@ -3,7 +3,9 @@
 import json
 import socket
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -172,3 +174,11 @@ async def test_what_a_pod_cannot_have_is_refused_by_name(api, tmp_path):
     trials = await run(tmp_path, backend="kubernetes")
     assert outcomes(trials) == {"two": ("sandbox", "UnsupportedTaskError")}
     assert "has no sidecars" in trials["two"].detail and api.pods == []
+
+
+def test_the_daemons_image_is_given_all_that_the_wheel_ships():
+    top = Path(__file__).parents[2]
+    build = tomllib.loads((top / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    recipe = (top / "deploy/kubernetes/Dockerfile").read_text()
+    for folder in build["targets"]["wheel"]["force-include"]:
+        assert f"COPY {folder} /source/{folder}\n" in recipe
