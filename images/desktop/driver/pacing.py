@@ -26,17 +26,21 @@ def settle(still: float, at_most: float, has_changed: Callable[[], bool] = bool)
     No fixed delay would do: it is too long on an idle machine, and too short on a loaded one. For
     the same reason, time in which the programs wait for a processor is not counted in `at_most`.
     """
-    began = now = last_stir = time.monotonic()
-    idle, work_before = 0.0, _work_done()
-    while now - last_stir < still and now - began < at_most * _MOST_SLOWDOWN:
-        if now - began > at_most and idle + _work_done() - work_before > at_most:
+    began = now = time.monotonic()
+    work = work_before = _work_done()
+    idle = rested = 0.0
+    while rested < still and now - began < at_most * _MOST_SLOWDOWN:
+        if now - began > at_most and idle + work - work_before > at_most:
             return
-        pause(min(_STEP_SECONDS, last_stir + still - now))
+        spent = time.process_time()
+        pause(step := min(_STEP_SECONDS, still - rested))
         is_busy = any(map(_is_busy, _programs()))
-        stirred = has_changed() or is_busy
+        earlier, work = work, _work_done()
+        stirred = has_changed() or is_busy or work != earlier
         before, now = now, time.monotonic()
         idle += 0 if is_busy else now - before
-        last_stir = now if stirred else last_stir
+        # While we waited for a processor we saw nothing, and the programs may have waited too.
+        rested = 0 if stirred else rested + step + time.process_time() - spent
 
 
 def _programs() -> list[str]:
