@@ -51,8 +51,6 @@ class Workplace:
                 with suppress(asyncio.CancelledError):
                     await in_thread(lambda: _remove_abandoned(self.id))
                     await asyncio.Future()
-            if self._options is not None and not self._options["keep"]:
-                return
             if self._options is not None and not _is_used(Records.find(self.id)):
                 await in_thread(lambda: remove([self.id]))
             else:

@@ -193,7 +193,7 @@ def test_bad_lines_are_survived_and_no_unused_session_is_kept_even_after_a_kill(
         greet(process)
         process.kill()
     assert len(own_containers()) == 1
-    with started("mcp", "--sandbox-tools", stdin=subprocess.PIPE) as process:
+    with started("mcp", "--sandbox-tools", "--rm", stdin=subprocess.PIPE) as process:
         greet(process)
         with open(f"/proc/{process.pid}/fd/1", "w") as stray:
             stray.write("As a library might print.\n")
