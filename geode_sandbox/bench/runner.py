@@ -1,6 +1,7 @@
 """Runs what is left of a job: its trials in parallel, their retries, and its budget."""
 
 import asyncio
+import gc
 import json
 import os
 import re
@@ -28,6 +29,7 @@ BUDGET_SPENT = "BudgetExceededError"
 
 _USABLE_MEMORY = 0.9
 _SAVE_SECONDS = 2
+_COLLECT_EVERY = 20
 _ENGINE_DOWN = "EngineUnreachableError"
 # Every later trial would fail the same way, and use up its retries.
 _FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError", _ENGINE_DOWN)
@@ -224,6 +226,8 @@ class Runner:
         self._count_cost()
         if self._is_final(tries):
             self.standing.finished.append(record)
+            if len(self.standing.finished) % _COLLECT_EVERY == 0:
+                gc.collect()  # Python would keep hundreds of closed sessions, each with its index.
         if time.monotonic() - self._saved_at > _SAVE_SECONDS:
             self._save(is_over=False)
         self._tell(record)
