@@ -103,7 +103,7 @@ def test_a_file_is_hashed_as_parsed_and_its_assay_config_as_read():
         ("2.rows.0.checks.safety", 1, "safety"),
         ("2.rows.0.status", "infrastructure_error", "failure_class"),
     ],
-    ids=lambda value: ascii(value)[:30],
+    ids=lambda value: "absent" if type(value) is object else ascii(value)[:30],
 )
 def test_a_broken_rule_is_refused_by_name(path, value, named):
     with pytest.raises(UsageError, match=named):
