@@ -16,6 +16,7 @@ from geode_sandbox.crucible.records import Record, Request, head_move, ref
 from geode_sandbox.experiments.attempt import Attempt
 from geode_sandbox.experiments.files import write_once
 from geode_sandbox.experiments.moves import carry_out
+from geode_sandbox.experiments.packs import Packs
 from geode_sandbox.experiments.repository import Move
 from geode_sandbox.experiments.starting import Setting, set_up
 
@@ -61,6 +62,8 @@ class _Campaign:
         except BaseException:
             self._folder.rmdir()
             raise
+        trained = (task.content_sha256 for task in self._setting.plan.tasks)
+        Packs(self._repository.common_folder).train_on(trained)
         write_once(self._folder / "config.json", self._config)
         write_once(self._folder / "ledger.jsonl", b"")
 

@@ -1,8 +1,8 @@
-"""The marks of spent packs. They are in the git directory, where every work tree finds them."""
+"""The marks of tasks that have been used. In the git directory, every work tree finds them."""
 
 import asyncio
 import fcntl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class _Claim(Document, frozen=True):
 class Packs:
     def __init__(self, git_folder: Path) -> None:
         self._root = git_folder / "crucible" / "sealed-packs"
+        self._trained = git_folder / "crucible" / "trained-v1"
 
     @asynccontextmanager
     async def locked(self, emit: Observer) -> AsyncIterator[None]:
@@ -58,8 +59,15 @@ class Packs:
                 )
         return None
 
-    def spent_contents(self) -> set[str]:
-        return {digest for claim in self._claims().values() for digest in claim.contents}
+    def train_on(self, contents: Iterable[str]) -> None:
+        for digest in contents:
+            if not (self._trained / digest).exists():
+                write_once(self._trained / digest, b"")
+
+    def seen_contents(self) -> set[str]:
+        """Those of every task that a search has trained on, or that a seal has spent."""
+        spent = (digest for claim in self._claims().values() for digest in claim.contents)
+        return {*spent, *(path.name for path in self._trained.glob("*"))}
 
     def _claims(self) -> dict[Path, _Claim]:
         paths = sorted(self._root.glob("*/claim.json"))

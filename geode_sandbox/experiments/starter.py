@@ -57,7 +57,7 @@ def write_starter(wishes: Wishes) -> Written:
     if (root := find_work_tree(policy.parent)) is None:
         raise UsageError(f"{policy} is not in a git repository. Run `git init`, and commit it.")
     repository = Repository(root)
-    train, sealed = _split(harness, Packs(repository.common_folder).spent_contents())
+    train, sealed = _split(harness, Packs(repository.common_folder).seen_contents())
     out = (wishes.out or _free_folder(root, harness) / "crucible.json").resolve()
     pack = out.with_name(f"{out.stem}.sealed.json") if sealed else None
     if taken := next((path for path in (out, pack) if path and path.exists()), None):
@@ -74,8 +74,8 @@ def write_starter(wishes: Wishes) -> Written:
     return Written(out, len(train), pack, len(sealed))
 
 
-def _split(harness: Path, spent: set[str]) -> tuple[list[str], list[str]]:
-    """Where there are enough, half are kept back. Their content picks which, not their names."""
+def _split(harness: Path, seen: set[str]) -> tuple[list[str], list[str]]:
+    """Where there are enough, up to half are kept back, by content and of those never used."""
     harness_digest(harness)
     names = [Path(each.path).relative_to(harness).as_posix() for each in find_tasks([harness])]
     if len(names) < FEWEST_TASKS:
@@ -87,7 +87,7 @@ def _split(harness: Path, spent: set[str]) -> tuple[list[str], list[str]]:
     for name in names:
         if (twin := by_content.setdefault(folder_digest(harness / name), name)) != name:
             raise UsageError(f"The tasks {twin} and {name} are the same. Remove one.")
-    sealed = {by_content[digest] for digest in sorted(by_content)[1::2] if digest not in spent}
+    sealed = {by_content[digest] for digest in sorted(by_content.keys() - seen)[: len(names) // 2]}
     if len(sealed) < FEWEST_TASKS:
         return names, []
     return sorted(set(names) - sealed), sorted(sealed)

@@ -11,7 +11,9 @@ import pytest
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.experiments.campaign import search
+from geode_sandbox.experiments.packs import Packs
 from geode_sandbox.experiments.starting import set_up
+from geode_sandbox.experiments.trees import folder_digest
 from tests.experiments.world import GOOD, task_files
 from tests.helpers import git, gsb, make_repo
 
@@ -136,7 +138,16 @@ async def test_init_writes_a_config_that_starts_and_keeps_half_of_the_tasks_back
     assert plan.promotion.confidence_level == 0.995
 
     assert "exists" in gsb(*init, cwd=tmp_path / "agent").stderr
+    Packs(tmp_path / "agent/.git").train_on(folder_digest(tmp_path / "tasks" / n) for n in sealed)
+    again = json.loads(gsb(*init, "--out", tmp_path / "2.json", cwd=tmp_path / "agent").stdout)
+    assert {task["task_id"] for task in json.loads(Path(again["pack"]).read_text())} == train
     for name in [*train, min(sealed)]:
         shutil.rmtree(tmp_path / "tasks" / name)
     done = gsb(*init, cwd=make_repo(tmp_path / "other", {"policy.md": "Work."}))
     assert (done.returncode, "holds 5 tasks" in done.stderr) == (2, True)
+
+
+def test_a_search_marks_its_tasks_as_seen(world):
+    world.search("one", [{"run": "true"}])
+    trained = {folder_digest(world.harness / name) for name in ("easy-a", "easy-b")}
+    assert Packs(world.repo / ".git").seen_contents() == trained
