@@ -48,7 +48,8 @@ Retries = Annotated[
 Budget = Annotated[float | None, Option(metavar="USD", help="Stop the whole job at this cost.")]
 Multiplier = Annotated[float | None, Option(metavar="X", help="Scale each of a task's time-outs.")]
 PolicyName = Annotated[
-    str, Option(metavar="NAME|FILE", help="The tools, and the most that a task may use.")
+    str | None,
+    Option(metavar="NAME|FILE", help="The tools, and the most a task may use. Default: benchmark."),
 ]
 Network = Annotated[
     str | None, Option(metavar="open", help="No proxy for tasks that ask for the internet.")
@@ -83,42 +84,50 @@ RewardKey = Annotated[
     str | None, Option(metavar="KEY", help="The score in reward.json. Default: reward.")
 ]
 
+_JOB: o.Group = {
+    "dataset": Datasets,
+    "parallel": Parallel,
+    "attempts": Attempts,
+    "retries": Retries,
+    "task": Include,
+    "exclude": Exclude,
+    "registry": Registry,
+    "timeout_multiplier": Multiplier,
+    "policy": PolicyName,
+    "memory": o.Memory,
+    "cpus": o.Cpus,
+    "allow": o.Allow,
+    "network": Network,
+    "env": Variables,
+    "image_map": ImageMap,
+    "force_build": ForceBuild,
+    "build_network": BuildNetwork,
+    "allow_mounts": AllowMounts,
+    "allow_privileged": AllowPrivileged,
+    "reward_key": RewardKey,
+    "backend": o.Backend,
+    "image_registry": ImageRegistry,
+    "shard": Shard,
+}
+_AGENT: o.Group = {
+    name: o.AGENT[name]
+    for name in ("max_turns", "effort", "context_window", "directives", "idle_timeout")
+}
+
 
 @app.command()
+@o.taking(_JOB, _AGENT)
 def run(
     places: Places = None,
-    dataset: Datasets = None,
     model: o.Model = None,
     agent: Annotated[
         str | None, Option(metavar="oracle|nop", help="Run the task's solution, or nothing.")
     ] = None,
     out: Out = None,
-    parallel: Parallel = None,
-    attempts: Attempts = None,
-    retries: Retries = None,
-    task: Include = None,
-    exclude: Exclude = None,
-    registry: Registry = None,
     base_url: o.BaseUrl = None,
     budget: Budget = None,
-    max_turns: o.MaxTurns = None,
-    timeout_multiplier: Multiplier = None,
-    policy: PolicyName = "benchmark",
-    memory: o.Memory = None,
-    cpus: o.Cpus = None,
-    allow: o.Allow = None,
-    network: Network = None,
-    env: Variables = None,
-    image_map: ImageMap = None,
-    force_build: ForceBuild = False,
-    build_network: BuildNetwork = None,
-    allow_mounts: AllowMounts = False,
-    allow_privileged: AllowPrivileged = False,
-    reward_key: RewardKey = None,
-    backend: o.Backend = None,
-    image_registry: ImageRegistry = None,
-    shard: Shard = None,
     json: o.Json = False,
+    **chosen: Any,
 ) -> None:
     """Run an agent on tasks, and score each trial.
 
@@ -129,14 +138,14 @@ def run(
     Exit codes: 0 every trial has run, whatever its score; 2 wrong usage; 3 the budget ran out;
     4 the engine or the provider failed; 130 interrupted.
     """
-    given = locals().copy()
     from geode_sandbox.bench.jobs import run_job
     from geode_sandbox.cli.bench_progress import JobProgress
     from geode_sandbox.cli.driving import drive
 
-    settings, folder = _settings(given), out or _new_folder()
+    chosen |= {"model": model, "agent": agent, "base_url": base_url, "budget": budget}
+    settings, folder = _settings(chosen), out or _new_folder()
     with JobProgress(folder) as progress:
-        result = drive(run_job(_tasks(given, progress), folder, settings, progress))
+        result = drive(run_job(_tasks(places, chosen, progress), folder, settings, progress))
     _finish(result, json)
 
 
@@ -164,46 +173,24 @@ def resume(
 
 
 @app.command()
+@o.taking(_JOB)
 def check(
     places: Places = None,
-    dataset: Datasets = None,
     out: Out = None,
-    parallel: Parallel = None,
-    attempts: Attempts = None,
-    retries: Retries = None,
-    task: Include = None,
-    exclude: Exclude = None,
-    registry: Registry = None,
-    timeout_multiplier: Multiplier = None,
-    policy: PolicyName = "benchmark",
-    memory: o.Memory = None,
-    cpus: o.Cpus = None,
-    allow: o.Allow = None,
-    network: Network = None,
-    env: Variables = None,
-    image_map: ImageMap = None,
-    force_build: ForceBuild = False,
-    build_network: BuildNetwork = None,
-    allow_mounts: AllowMounts = False,
-    allow_privileged: AllowPrivileged = False,
-    reward_key: RewardKey = None,
-    backend: o.Backend = None,
-    image_registry: ImageRegistry = None,
-    shard: Shard = None,
     json: o.Json = False,
+    **chosen: Any,
 ) -> None:
     """Check that each task's solution scores 1 and that doing nothing scores 0.
 
     It exits 1 if any task fails that.
     """
-    given = locals().copy()
     from geode_sandbox.bench.checking import check_tasks
     from geode_sandbox.cli.bench_progress import JobProgress, show_verdicts
     from geode_sandbox.cli.driving import drive
 
-    settings, folder = _settings(given), out or _new_folder()
+    settings, folder = _settings(chosen), out or _new_folder()
     with JobProgress(None) as progress:
-        verdicts = drive(check_tasks(_tasks(given, progress), folder, settings, progress))
+        verdicts = drive(check_tasks(_tasks(places, chosen, progress), folder, settings, progress))
     broken = sum(bool(each.problems) for each in verdicts)
     if json:
         rows = [{**each._asdict(), "ok": not each.problems} for each in verdicts]
@@ -223,30 +210,37 @@ def _settings(options: dict[str, Any]) -> "Settings":
     from geode_sandbox.config.toml_files import validated
     from geode_sandbox.supervisor.options import choose_policy, given
 
-    pairs = [each.partition("=") for each in options["image_map"] or ()]
+    pairs = [each.partition("=") for each in options.get("image_map") or ()]
     if any(not name or not local for name, _, local in pairs):
         raise UsageError("--image-map takes NAME=LOCAL, as in python:3.12-slim=base.")
-    limits = {"memory": options["memory"], "cpus": options["cpus"]}
+    limits: dict[str, Any] = {"memory": options.get("memory"), "cpus": options.get("cpus")}
     values = {name: options.get(name) for name in Settings.model_fields} | {
         "policy": choose_policy(
-            options["policy"], options["allow"] or (), options["network"], **limits
+            options.get("policy", "benchmark"),
+            options.get("allow") or (),
+            options.get("network"),
+            **limits,
         ),
-        "variables": o.variables(options["env"]),
+        "variables": options.get("env"),
         "image_map": {name: local for name, _, local in pairs},
-        "options": given({"max_turns": options.get("max_turns")}),
+        "options": {name: options[name] for name in _AGENT if name in options},
     }
     return validated(Settings, given(values), "The options")
 
 
-def _tasks(options: dict[str, Any], progress: "JobProgress") -> list["TaskEntry"]:
+def _tasks(
+    paths: list[str] | None, options: dict[str, Any], progress: "JobProgress"
+) -> list["TaskEntry"]:
     from geode_sandbox.bench.sources import find_tasks
 
-    places = list(options["places"] or ())
-    for name in options["dataset"] or ():
+    places: list[Any] = list(paths or ())
+    for name in options.get("dataset") or ():
         from geode_sandbox.bench.downloads import dataset
 
-        places += dataset(name, options["registry"], progress.report)
-    return find_tasks(places, options["task"] or (), options["exclude"] or (), progress.report)
+        places += dataset(name, options.get("registry"), progress.report)
+    return find_tasks(
+        places, options.get("task") or (), options.get("exclude") or (), progress.report
+    )
 
 
 def _finish(result: "JobResult", json: bool) -> None:
