@@ -1,4 +1,4 @@
-"""Runs the chosen groups in a state folder of their own, and prints one table."""
+"""Runs the chosen groups in a state folder of their own, and prints a table for each."""
 
 import argparse
 import asyncio
@@ -25,35 +25,38 @@ GROUPS = (
     "egress",
     "mcp",
     "commands",
+    "daemon",
     "trials",
-    "long_job",
     "crucible",
     "pages",
-    "kubernetes",
 )
 """Each is a module here, with a `measure`."""
+
+BY_NAME = ("soak", "long_job", "kubernetes")
+"""These take minutes, or need a cluster, so they run only where they are named."""
 
 
 async def main(groups: list[str], scratch: Path) -> None:
     facts, console = connect().facts, Console(width=120, highlight=False)
-    table = Table("operation", "ours", "compared with", "result", "target", "", box=None)
+    console.print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
+        f"Docker {facts['ServerVersion']} on {facts['Driver']}. Times are medians."
+    )
     for name in groups:
+        table = Table(name, "ours", "compared with", "result", "target", "", box=None)
         with console.status(f"Measuring {name}"):
             async for row in importlib.import_module(f"benchmarks.{name}").measure(scratch):
                 verdict = {True: "[green]met", False: "[red]MISSED", None: ""}[row.met]
                 table.add_row(*row[:5], verdict)
-    console.print(
-        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, "
-        f"Docker {facts['ServerVersion']} on {facts['Driver']}. Times are medians.\n"
-    )
-    console.print(table)
+        console.print("", table)
 
 
+known = ", ".join([*GROUPS, *BY_NAME])
 parser = argparse.ArgumentParser("scripts/benchmark")
-parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of: {', '.join(GROUPS)}")
+parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of: {known}")
 chosen = parser.parse_args().groups or list(GROUPS)
-if unknown := set(chosen) - set(GROUPS):
-    parser.error(f"there is no group {unknown.pop()!r}. Choose from: {', '.join(GROUPS)}")
+if unknown := set(chosen) - {*GROUPS, *BY_NAME}:
+    parser.error(f"there is no group {unknown.pop()!r}. Choose from: {known}")
 
 # Beside the real state folder, so on its disk: the temporary folder may be in memory.
 state_folder().parent.mkdir(parents=True, exist_ok=True)
