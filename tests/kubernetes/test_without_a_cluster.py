@@ -38,12 +38,18 @@ def kubeconfig(path, server, context="here"):
 
 @pytest.fixture
 def api(home, tmp_path, monkeypatch):
-    """It allows all but `denied`, and gives each new pod the next of `refusals`."""
-    state = SimpleNamespace(denied=(), refusals=[], pods=[])
+    """It allows all but `denied`, and gives each new pod the next of `refusals`.
+
+    Each read of a pod gets the next status of `reads`, or for None no answer.
+    """
+    state = SimpleNamespace(denied=(), refusals=[], pods=[], reads=[])
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.answer(200, {})
+            if "/pods/" not in self.path:
+                self.answer(200, {})
+            elif found := state.reads.pop(0):
+                self.answer(200, {**state.pods[-1], "status": found})
 
         def do_DELETE(self):
             self.answer(404, {})
@@ -165,6 +171,13 @@ async def test_where_net_admin_is_refused_the_network_is_still_checked(api):
     assert "exceeded quota: small. Wait for other pods" in await failure()
     init = api.pods[-1]["spec"]["initContainers"][0]
     assert (init["command"][-1], init["securityContext"]["capabilities"]["add"]) == ("check", [])
+
+
+async def test_a_check_made_while_the_api_server_was_down_proves_nothing(api):
+    api.refusals = [(403, 'must not include "NET_ADMIN"')] * 2 + [(201, "")]
+    running = {"name": "sandbox", "state": {"running": {}}, "imageID": "a"}
+    api.reads = [None] * 3 + [{"containerStatuses": [running]}]
+    assert "nothing shows that the pod's network is closed" in await failure(EngineError)
 
 
 async def test_what_a_pod_cannot_have_is_refused_by_name(api, tmp_path):

@@ -47,6 +47,8 @@ class Api:
         self._login: Login | None = None
         self._renew_at = 0.0
         self._has_answered = False
+        self.silences = 0
+        """How many times the server could not be reached at all."""
 
     async def login(self) -> Login:
         if self._login is None or time.monotonic() > self._renew_at:
@@ -139,6 +141,7 @@ class Api:
         try:
             yield client.pool_manager, host, options
         except (aiohttp.ClientError, OSError) as error:
+            self.silences += 1
             cause = getattr(error, "os_error", error)
             raise _unreachable(host, str(cause) or "no answer") from error
         finally:

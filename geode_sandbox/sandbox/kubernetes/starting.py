@@ -36,13 +36,18 @@ class Starter:
         await self._submit(pod, describe, is_open, report)
         pod.is_in_use = self._has_made_any = True
         self._made.add(pod)
-        began = time.monotonic()
+        began, silences = time.monotonic(), self._api.silences
         while True:
             if (found := await pod.read()) is None:
                 raise EngineError("The pod was deleted before the session began. Try again.")
             if error := status.obstacle(found, self._our_images):
                 raise error
             if image := status.running_image(found):
+                if not (is_open or self._may_close) and self._api.silences != silences:
+                    raise EngineError(
+                        "Nothing was run. The API server was down while the pod tried to reach "
+                        "it, so nothing shows that the pod's network is closed. Try again."
+                    )
                 return image
             waited, why = time.monotonic() - began, status.unscheduled(found)
             if not why and waited > min(_SLOW_SECONDS, self._seconds):
