@@ -33,13 +33,14 @@ def diff(session: o.SessionName = None, json: o.Json = False) -> None:
         print_json({"session": records.record.id, "patch": text, **listed})
     elif text:
         typer.echo("\n".join(map(_coloured, text.removesuffix("\n").split("\n"))))
+    gone = "" if records.record.container else "lost with the container"
     if ignored:
         names = ignored_names(ignored, _PATHS_NAMED)
-        complain(f"Ignored, so not in the patch (`cp` fetches them): {names}")
+        complain(f"Ignored, so not in the patch ({gone or '`cp` fetches them'}): {names}")
     if left_out:
         names = ", ".join(short_path(change.path) for change in left_out[:_PATHS_NAMED])
         more = f" and {len(left_out) - _PATHS_NAMED} more" * (len(left_out) > _PATHS_NAMED)
-        complain(f"Too large for the patch (`apply` fetches them): {names}{more}")
+        complain(f"Too large for the patch ({gone or '`apply` fetches them'}): {names}{more}")
     if warning := records.blind_spot():
         complain(warning)
 

@@ -75,9 +75,8 @@ def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]
     is_folder = destination.is_dir() or target.endswith("/")
     if is_folder and not path.endswith("/.") and path != ".":
         destination /= posixpath.basename(source)
-    record = records.record
-    has_ended = not record.container and not open_backend(record.backend).keeps_containers
-    with (stored_archive if has_ended else _archive)(records, source) as stream:
+    is_kept = open_backend(records.record.backend).keeps_containers
+    with (_archive if is_kept else stored_archive)(records, source) as stream:
         return destination, land_tar(stream, destination)
 
 

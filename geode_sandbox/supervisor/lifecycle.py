@@ -255,7 +255,7 @@ async def _close(
         except StorageError:
             # Only the container has the changes that could not be stored, so it is not removed.
             with suppress(EngineError):
-                await wiring.recorder.sandbox.stop()
+                await _set_aside(wiring.recorder.sandbox, wiring.backend)
             return
     is_recorded = sandbox is not None and sandbox.container.id == record.container
     is_wanted = record.options["keep"] and parts and parts.backend.keeps_containers
@@ -263,7 +263,7 @@ async def _close(
     if sandbox and parts:
         # With the engine out of reach, the lease ends the guest.
         with suppress(EngineError):
-            await (sandbox.stop() if keep else sandbox.remove())
+            await (_set_aside(sandbox, parts.backend) if keep else sandbox.remove())
             if record.forked_from and not keep:
                 await _remove_copy(parts.backend, records)
     with suppress(StorageError):
@@ -276,6 +276,16 @@ async def _close(
             for receipt in records.log.unfinished():
                 give_up(records.log, receipt)
             records.update(is_open=False, container="")
+            if parts and wiring and record.options["keep"] and not is_wanted:
+                await parts.opener.tell_losses()
+
+
+async def _set_aside(sandbox: Sandbox, backend: Backend) -> None:
+    """Where a stop would take its files, it is left running. Within its lease it can be resumed."""
+    if backend.keeps_containers:
+        await sandbox.stop()
+    else:
+        sandbox.disconnect()
 
 
 async def _remove_copy(backend: Backend, records: Records) -> None:

@@ -17,6 +17,7 @@ from geode_sandbox.sandbox.index import Index
 from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
 from geode_sandbox.supervisor import restoring
 from geode_sandbox.supervisor.ingredients import Ingredients, gather, read_repo
+from geode_sandbox.supervisor.losses import losses
 from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.provisioning import Furnishing, Provisioner
 from geode_sandbox.supervisor.records import Records, same_file
@@ -44,6 +45,10 @@ class Opener:
     def always_rebuilds(self) -> bool:
         """No container outlasts its session here, so there is nothing to ask the user about."""
         return not self._backend.keeps_containers
+
+    async def tell_losses(self) -> None:
+        if warning := await in_thread(lambda: losses(self._records)):
+            self._emit(Notice(warning))
 
     async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
         furnishing = ingredients.furnishing(on_volume=not self._records.record.options["is_setup"])

@@ -1,4 +1,4 @@
-"""`cp` for a session whose container did not last: the workspace, as the receipts leave it."""
+"""`cp` for a session whose container does not last: the workspace, as the receipts leave it."""
 
 import os
 import stat
@@ -29,12 +29,12 @@ def stored_archive(records: Records, top: str) -> Iterator[IO[bytes]]:
         found[top] = Entry(stat.S_IFDIR | 0o755)
     if top not in found:
         raise UsageError(
-            f"The container of session {records.record.id} has ended, and the host has no {top!r}. "
-            "It keeps only the workspace's files that are not ignored."
+            f"The host has no {top!r} of session {records.record.id}. On this backend, `cp` gives "
+            "only the workspace's files that are not ignored."
         )
     if lost := [path for path, entry in found.items() if entry.is_file and not entry.stored]:
         raise UsageError(
-            f"Nothing was copied. Too large to store, and lost with the container: {listed(lost)}. "
+            f"Nothing was copied. Too large to store, so the host has no copy: {listed(lost)}. "
             "Name another path."
         )
     with tempfile.TemporaryFile() as file:

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import os
 
 import pytest
 
 from geode_sandbox import Session
+from geode_sandbox.core.errors import StorageError
+from tests.cli.test_shell import PROMPT, Terminal
 from tests.daemon.puppet import Puppet
 from tests.daemon.running import serving
 from tests.experiments.world import GOOD, World, outcome
-from tests.helpers import gsb, write_replay
+from tests.helpers import gsb, make_repo, write_replay
 from tests.kubernetes.clusters import until
+from tests.mcp_server.test_server import over_stdio
 from tests.mocks.chat import MockChat
 
 ON_CLUSTER = "--backend", "kubernetes"
@@ -38,6 +42,60 @@ def test_a_finished_session_is_rebuilt_for_each_command(only_by_option, tmp_path
     assert gsb("gc", *ON_CLUSTER).returncode == gsb("rm", "one").returncode == 0
 
 
+def test_a_run_names_what_is_lost_with_its_pod(only_by_option, tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a": "1\n", ".gitignore": "dist/\n__pycache__/\n"})
+    work = (
+        "echo 2 >> a; git -c user.name=a -c user.email=a@b commit -qam Two; truncate -s 101M big; "
+        "mkdir -p dist/deep __pycache__; touch dist/deep/b dist/c __pycache__/d /tmp/report"
+    )
+    model = write_replay(tmp_path / "replay", [work], "done", ["echo 3 >> a"], "done")
+    assert (
+        "Lost with it: files too large to store (big); ignored files (dist/); "
+        "files outside the workspace (/tmp/report); the session's commits"
+    ) in gsb("run", "Build", "--repo", repo, "-m", model, "--id", "one", *ON_CLUSTER).stderr
+    assert gsb("diff").stderr.count("(lost with the container)") == 2
+    again = gsb("resume", "one", "More")
+    assert again.returncode == 0 and "Lost with it" not in again.stderr
+    assert gsb("apply", "--only", "a").returncode == 0 and (repo / "a").read_text() == "1\n2\n3\n"
+
+
+async def test_changes_that_cannot_be_stored_keep_their_pod(only_by_option, monkeypatch):
+    async def full(**_):
+        raise StorageError("The disk is full.")
+
+    async with Session.open(backend="kubernetes", keep=True) as session:
+        (name,) = only_by_option.containers(session.id)
+        only_by_option.kubectl(
+            "exec", name, "-c", "sandbox", "--", "sh", "-c", "echo 1 > workspace/a"
+        )
+        monkeypatch.setattr(session._wiring.recorder, "_look", full)
+    async with Session.resume(session.id) as session:
+        assert (await session.call("bash", command="cat a")).output == "1\n"
+    assert "+1" in gsb("diff").stdout and only_by_option.pods() == []
+
+
+async def test_another_agent_works_in_a_pod_and_a_shell_follows(only_by_option, tmp_path):
+    async with over_stdio("--sandbox-tools", *ON_CLUSTER) as client:
+        made = await client.call_tool("bash", {"command": "echo $((6 * 7)) > a"})
+        session = made.meta["geode-sandbox"]["session"]
+        done = gsb("cp", f"{session}:a", tmp_path)
+        assert done.returncode == 0 and (tmp_path / "a").read_text() == "42\n", done.stderr
+    until(lambda: only_by_option.pods() == [])
+    terminal = Terminal(session)
+    try:
+        terminal.expect(b"rebuilt from the receipts")
+        terminal.expect(PROMPT)
+        terminal.type(b"stty size; cat a; touch made; exit 7\r")
+        terminal.expect(b"30 100\r\n42")
+        terminal.expect(b"+ made")
+        assert terminal.process.wait(60) == 7
+    finally:
+        terminal.process.kill()
+        os.close(terminal.ours)
+        os.close(terminal.theirs)
+    assert only_by_option.pods() == []
+
+
 def test_a_chat(only_by_option, tmp_path):
     model = write_replay(tmp_path / "replay", ["echo 1 > a"], "Written.")
     done = gsb("chat", "-m", model, *ON_CLUSTER, input="Write\n")
@@ -58,16 +116,21 @@ def test_the_daemon_goes_on_after_a_sessions_pod_is_deleted(only_by_option):
     assert space.pods() == []
 
 
-def test_a_campaign(space, home, tmp_path):
+def test_a_campaign_and_its_seal(space, home, tmp_path):
     (home / "config.toml").write_text(space.settings)
     with MockChat() as model:
         world = World(tmp_path, model)
         done = gsb("crucible", "search", world.config("c", [GOOD]), *ON_CLUSTER, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert outcome(world.attempts("c")[0])[0] in ("KEEP", "REJECT")
+        assert done.returncode == 0, done.stderr
+        (attempt,), pack = world.attempts("c"), world.pack("easy-c", "easy-d")
+        assert outcome(attempt)[0] == "KEEP"
+        done = gsb(
+            "crucible", "seal", "--attempt", attempt, "--pack", pack, *ON_CLUSTER, timeout=600
+        )
+    assert json.loads(done.stdout)["decision"] == "ELIGIBLE", done.stderr
     sessions = len(json.loads(gsb("ls", "--json").stdout))
     scheduled = space.kubectl("get", "events", "--field-selector=reason=Scheduled", "--output=name")
-    assert len(scheduled.split()) == sessions == 5
+    assert len(scheduled.split()) == sessions == 9
 
 
 async def test_sessions_past_a_quota_wait_for_our_own_to_end(space):
