@@ -21,8 +21,8 @@ _READ = re.compile(
     r"|KUBECONFIG|NODE_EXTRA_CA_CERTS|XDG_CONFIG_HOME|HOME|" + "|".join(KEY_VARIABLES),
     re.IGNORECASE,
 )
-# A shell sets these for itself, so they differ between any two commands.
-_OF_A_SHELL = re.compile(r"_|PWD|OLDPWD|SHLVL")
+# A shell or a terminal sets these for itself, so they differ between any two commands.
+_OF_A_SHELL = re.compile(r"_|PWD|OLDPWD|SHLVL|SHELL|COLUMNS|LINES|COLORTERM|(TERM|TMUX)(_\w+)?")
 
 
 class Use(NamedTuple):

@@ -6,6 +6,7 @@ import pytest_asyncio
 from geode_sandbox import Session
 from geode_sandbox.core.events import Notice
 from tests.helpers import changes, containers_of, docker, write_replay
+from tests.homes import own_home
 from tests.mcp_client.serving import CHANGES, rough, server_events
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -33,8 +34,7 @@ async def box(tmp_path_factory):
     grown = {"calls": [{"name": "mcp__rough__grown", "arguments": {}}]}
     grow = {"calls": [{"name": "mcp__rough__grow", "arguments": {}}]}
     model = write_replay(folder / "replay", grow, grown, "Not yet", grown, "Done")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GEODE_SANDBOX_HOME", str(folder))
+    with own_home(folder):
         options = {"mcp_servers": {"mcpServers": SERVERS}, "model": model}
         async with Session.open(**options, on_event=events.append, approver=approve) as session:
             await session.call("bash", command="true")
@@ -177,6 +177,7 @@ async def test_a_changed_list_takes_effect_at_the_next_turn(box):
 
 
 async def test_a_server_comes_back_with_its_container(box):
+    await output(box, "mcp__rough__write", text="before")
     await asyncio.to_thread(docker, "kill", *containers_of(box.id))
     result = await box.call("mcp__rough__write", text="back")
     assert (result.status, changes(result)) == ("ok", {("/workspace/written", "modified")})
