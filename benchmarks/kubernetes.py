@@ -1,8 +1,10 @@
 """A session in a pod: a call against `kubectl exec`, and the costs that size a cluster."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
+from datetime import datetime
 from pathlib import Path
 from statistics import median
 
@@ -14,6 +16,7 @@ from geode_sandbox import Session
 _PRINTED = 50_000_000
 _PRINT = ["head", "-c", str(_PRINTED), "/dev/zero"]
 _PEER = "kubectl exec"
+_SAMPLE_SECONDS = 40
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
@@ -53,14 +56,24 @@ async def _in_one_pod(session: Session) -> AsyncIterator[Row]:
     for _ in range(200):
         await peer.our_echo(session)
     yield Row("the host's CPU for that call", ms((time.process_time() - began) / 200))
-    summary = json.loads(kubectl("get", f"--raw=/api/v1/nodes/{node}/proxy/stats/summary"))
-    for each in summary["pods"]:
-        if each["podRef"]["name"] == name and "memory" in each:
-            yield Row("memory of the pod", f"{each['memory']['workingSetBytes'] / 2**20:.0f} MiB")
+    yield Row("memory of the pod", await _memory(name, node))
     ours, theirs = await interleaved(
         lambda: _printed(session), lambda: len(kubectl(*inside, *_PRINT)), 3, expected=_PRINTED
     )
     yield Row("50 MB printed in a pod", ms(median(ours)), f"{ms(median(theirs))} ({_PEER})")
+
+
+async def _memory(name: str, node: str) -> str:
+    """The kubelet samples seldom, and its last sample may be from before the guest began."""
+    asked = time.time()
+    for _ in range(_SAMPLE_SECONDS):
+        summary = json.loads(kubectl("get", f"--raw=/api/v1/nodes/{node}/proxy/stats/summary"))
+        for pod in summary["pods"]:
+            memory = pod["podRef"]["name"] == name and pod.get("memory")
+            if memory and datetime.fromisoformat(memory["time"]).timestamp() >= asked:
+                return f"{memory['workingSetBytes'] / 2**20:.0f} MiB"
+        await asyncio.sleep(1)
+    return "not measured"
 
 
 async def _printed(session: Session) -> int:
