@@ -11,8 +11,8 @@ from benchmarks.measuring import Row, at_most, faster, interleaved, ms, p99, tim
 from benchmarks.memory import growth_during
 from geode_sandbox import Session
 
-_PRINTED = 50_000_000
-_PRINT = ["head", "-c", str(_PRINTED), "/dev/zero"]
+PRINTED = 50_000_000
+PRINT = ["head", "-c", str(PRINTED), "/dev/zero"]
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
@@ -32,21 +32,21 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
             flood = session.call("bash", command="yes", timeout=3)
             yield at_most("host memory growth under `yes`", await growth_during(flood), 2**20)
             ours, theirs = await interleaved(
-                lambda: _printed(session),
-                lambda: len(plain.exec_run(_PRINT).output),  # type: ignore[arg-type]
+                lambda: printed(session),
+                lambda: len(plain.exec_run(PRINT).output),  # type: ignore[arg-type]
                 rounds=7,
-                expected=_PRINTED,
+                expected=PRINTED,
             )
             yield faster("a command that prints 50 MB", median(ours), median(theirs), peer.NAME, 2)
 
 
-async def _printed(session: Session) -> int:
+async def printed(session: Session) -> int:
     sizes = []
 
     async def count(data: bytes) -> None:
         sizes.append(len(data))
 
-    await session.exec(*_PRINT, stdout=count)
+    await session.exec(*PRINT, stdout=count)
     return sum(sizes)
 
 

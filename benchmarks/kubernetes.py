@@ -9,12 +9,11 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import cluster, peer
+from benchmarks.calls import PRINT, PRINTED, printed
 from benchmarks.cluster import kubectl
 from benchmarks.measuring import Row, faster, interleaved, ms, timed
 from geode_sandbox import Session
 
-_PRINTED = 50_000_000
-_PRINT = ["head", "-c", str(_PRINTED), "/dev/zero"]
 _PEER = "kubectl exec"
 _SAMPLE_SECONDS = 40
 
@@ -58,7 +57,7 @@ async def _in_one_pod(session: Session) -> AsyncIterator[Row]:
     yield Row("the host's CPU for that call", ms((time.process_time() - began) / 200))
     yield Row("memory of the pod", await _memory(name, node))
     ours, theirs = await interleaved(
-        lambda: _printed(session), lambda: len(kubectl(*inside, *_PRINT)), 3, expected=_PRINTED
+        lambda: printed(session), lambda: len(kubectl(*inside, *PRINT)), 3, expected=PRINTED
     )
     yield Row("50 MB printed in a pod", ms(median(ours)), f"{ms(median(theirs))} ({_PEER})")
 
@@ -74,13 +73,3 @@ async def _memory(name: str, node: str) -> str:
                 return f"{memory['workingSetBytes'] / 2**20:.0f} MiB"
         await asyncio.sleep(1)
     return "not measured"
-
-
-async def _printed(session: Session) -> int:
-    sizes = []
-
-    async def count(data: bytes) -> None:
-        sizes.append(len(data))
-
-    await session.exec(*_PRINT, stdout=count)
-    return sum(sizes)
