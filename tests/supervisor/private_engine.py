@@ -23,6 +23,8 @@ class PrivateEngine:
     def __init__(self, folder):
         self.host = f"unix://{folder}/docker.sock"
         self._folder, self._process = folder, None
+        # Not the folder's name, which may have underscores where containerd allows none.
+        namespace = f"engine-{os.urandom(6).hex()}"
         settings = {
             "data-root": f"{folder}/data",
             "exec-root": f"{folder}/exec",
@@ -31,8 +33,8 @@ class PrivateEngine:
             "group": str(os.getgid()),
             "storage-driver": docker("info", "--format", "{{.Driver}}").strip(),
             # An engine clears away what it takes for its own in a containerd that is shared.
-            "containerd-namespace": folder.name,
-            "containerd-plugins-namespace": f"{folder.name}-plugins",
+            "containerd-namespace": namespace,
+            "containerd-plugins-namespace": f"{namespace}-plugins",
         }
         (folder / "daemon.json").write_text(json.dumps(settings))
 
