@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Iterable
 
-from geode_sandbox.core.messages import Image, ToolCall, ToolResult
+from geode_sandbox.core.messages import Image, ToolCall, ToolResult, media_type_of
 from geode_sandbox.core.receipts import BACKGROUND, MCP_START, Receipt
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.text import one_line
@@ -89,5 +89,4 @@ def _line(receipt: Receipt) -> str:
 
 
 def _image(data: bytes) -> Image:
-    media_type = "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
-    return Image(media_type=media_type, data=base64.b64encode(data).decode())
+    return Image(media_type=media_type_of(data), data=base64.b64encode(data).decode())

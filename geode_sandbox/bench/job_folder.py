@@ -1,7 +1,7 @@
 """What a job's folder holds beside Harbor's own files, and how to read it back."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -113,11 +113,6 @@ def read_tries(folder: Path) -> list[tuple[Path, Trial]]:
     paths = [*folder.glob(f"*/{TRIAL_FILE}"), *folder.glob(f"{EARLIER_TRIES}/*/{TRIAL_FILE}")]
     found = [(path.parent, _read(Trial, path)) for path in paths]
     return sorted(found, key=lambda each: (each[1].task, each[1].attempt, each[1].try_number))
-
-
-def last_tries(tries: Iterable[Trial]) -> list[Trial]:
-    """The one that counts for each task and attempt. `tries` are in the order of `read_tries`."""
-    return list({(each.task, each.attempt): each for each in tries}.values())
 
 
 def read_receipts(trial_folder: Path) -> Iterator[dict[str, Any]]:

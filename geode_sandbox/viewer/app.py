@@ -15,6 +15,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.messages import media_type_of
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.store.screens import live_screen
 from geode_sandbox.store.state import StateFolder, open_state
@@ -140,8 +141,7 @@ async def _screen(request: web.Request) -> web.Response:
 
 def _picture(data: bytes) -> web.Response:
     # Whatever a container sent, a browser may take it only for a picture.
-    media_type = "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
-    return web.Response(body=data, content_type=media_type)
+    return web.Response(body=data, content_type=media_type_of(data))
 
 
 @_routes.get("/{token}/api/approvals")
