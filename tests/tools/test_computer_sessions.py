@@ -64,6 +64,18 @@ async def test_a_model_fills_in_a_form_and_saves_a_file(
     def once_drawn(*calls):
         return lambda _: drawn.wait(PATIENCE) and {"calls": calls}
 
+    def once_in_the_editor(step):
+        """On a busy machine a click on the tray may open nothing. A model would click again."""
+
+        def reply(body):
+            if not body["messages"][-1]["content"][-1].get("is_error"):
+                return step
+            mock.script.insert(0, step)
+            return open_editor
+
+        return reply
+
+    open_editor = {"calls": [member("left_click", coordinate=[158, 785]), window("Untitled")]}
     forbidden, site = serve(), serve(answer, tls=certified(HOST))
     look = member("screenshot")
     script = [
@@ -76,8 +88,17 @@ async def test_a_model_fills_in_a_form_and_saves_a_file(
             member("left_click", coordinate=[400, 490]),
             window("Thanks"),
         ),
-        {"calls": [member("left_click", coordinate=[158, 785]), window("Untitled")]},
-        {"calls": [member("type", text=NOTE), look, member("key", text="ctrl+s"), window("Save")]},
+        open_editor,
+        once_in_the_editor(
+            {
+                "calls": [
+                    member("type", text=NOTE),
+                    look,
+                    member("key", text="ctrl+s"),
+                    window("Save"),
+                ]
+            }
+        ),
         {"calls": [member("type", text="note.txt\n"), look]},
         {"text": "done"},
     ]
