@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from geode_sandbox.config.folders import state_folder
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.docker.engine import connect
 
 GROUPS = (
     "calls",

@@ -5,11 +5,11 @@ import shlex
 import subprocess
 import tempfile
 
-from geode_sandbox.sandbox import delivery
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import built_image
-from geode_sandbox.sandbox.recipe import BASE
-from geode_sandbox.sandbox.toolbox import guest_image
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images import delivery
+from geode_sandbox.sandbox.images.finding import built_image
+from geode_sandbox.sandbox.images.recipe import BASE
+from geode_sandbox.sandbox.images.toolbox import guest_image
 
 REGISTRY = os.environ.get("KUBERNETES_TEST_REGISTRY")
 LOAD = os.environ.get("KUBERNETES_TEST_LOAD")

@@ -9,9 +9,9 @@ from statistics import median
 
 from benchmarks.measuring import Row, interleaved, ms, timed
 from geode_sandbox import Session
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.recipe import BASE
-from geode_sandbox.supervisor.housekeeping import remove
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.recipe import BASE
+from geode_sandbox.supervisor.stored.housekeeping import remove
 
 _COMMAND = str(Path(sys.executable).with_name("geode-sandbox"))
 _SHORT, _LONG = 10, 5000

@@ -11,7 +11,7 @@ from benchmarks import peer
 from benchmarks.measuring import Row, at_most, faster, interleaved, within
 from benchmarks.served import Served, serving
 from geode_sandbox import Pool
-from geode_sandbox.supervisor.daemon_client import socket_address
+from geode_sandbox.supervisor.remote.client import socket_address
 
 LIVE = 100
 

@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks import peer
 from benchmarks.measuring import Row, within
 from geode_sandbox import Session
-from geode_sandbox.supervisor.housekeeping import remove
+from geode_sandbox.supervisor.stored.housekeeping import remove
 
 _STEPS = 1000
 

@@ -13,7 +13,7 @@ from benchmarks.environments import peer_python
 from benchmarks.measuring import Row, faster, within
 from geode_sandbox import Session
 from geode_sandbox.core.events import CallEnded, Event
-from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.images.recipe import BASE
 
 _PEER = "mini-swe-agent==2.4.6"
 _STEPS = 50

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import find_image
-from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.finding import find_image
+from geode_sandbox.sandbox.images.recipe import BASE
 
 # Harbor otherwise waits 10 s for each container to stop.
 _COMPOSE = "services:\n  main: {stop_grace_period: 0s}\n"

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from geode_sandbox.hooks.chain import Hook
     from geode_sandbox.supervisor.pool import Pool
     from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.tools.calls.rewrites import ToolRequest
     from geode_sandbox.tools.custom import program_tool, tool
-    from geode_sandbox.tools.rewrites import ToolRequest
 
 __all__ = [
     "CallResult",
@@ -33,7 +33,7 @@ _HOMES = {
     "Change": "core.files",
     "GeodeError": "core.errors",
     "Hook": "hooks.chain",
-    "ToolRequest": "tools.rewrites",
+    "ToolRequest": "tools.calls.rewrites",
     "Pool": "supervisor.pool",
     "Receipt": "core.receipts",
     "RunResult": "core.results",

@@ -7,8 +7,8 @@ import pytest
 from docker.errors import APIError
 
 from geode_sandbox.core.errors import StorageError
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.recipe import OUR_IMAGES
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
 from geode_sandbox.store.state import open_state
 
 # An image is surveyed once for each state folder, which costs a walk and a restart.

@@ -7,11 +7,11 @@ import subprocess
 import tarfile
 import tempfile
 
-from geode_sandbox.sandbox.bootstrap import mmdebstrap
-from geode_sandbox.sandbox.build_lock import build_lock
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import find_image
-from geode_sandbox.sandbox.recipe import digest
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.bootstrap import mmdebstrap
+from geode_sandbox.sandbox.images.build_lock import build_lock
+from geode_sandbox.sandbox.images.finding import find_image
+from geode_sandbox.sandbox.images.recipe import digest
 
 LABEL = "geode-sandbox.test-image"
 

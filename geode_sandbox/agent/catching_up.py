@@ -7,8 +7,8 @@ from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResults
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.store.receipts import ReceiptLog
-from geode_sandbox.tools.call import Call
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.call import Call
+from geode_sandbox.tools.calls.executor import Executor
 from geode_sandbox.tools.plan import Plan
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from geode_sandbox.agent.state import Candidate
 from geode_sandbox.core.files import Change
-from geode_sandbox.tools.call import Call
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.call import Call
+from geode_sandbox.tools.calls.executor import Executor
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
 
 _TEST_FILE = re.compile(

@@ -18,7 +18,7 @@ from geode_sandbox.core.messages import (
 )
 from geode_sandbox.core.receipts import PERSONAL_ARGUMENTS, Receipt
 from geode_sandbox.core.text import cut, gist, labelled
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.executor import Executor
 
 _REQUEST = 4000
 _CALLS = 12

@@ -7,7 +7,7 @@ from geode_sandbox.core.messages import Image, ToolCall, ToolResult, media_type_
 from geode_sandbox.core.receipts import BACKGROUND, MCP_START, Receipt
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.text import one_line
-from geode_sandbox.tools.notes import BETWEEN_CALLS, summary
+from geode_sandbox.tools.calls.notes import BETWEEN_CALLS, summary
 
 INTERRUPTED = (
     "The session was interrupted during this call. It ran once, and its changes are still in place."

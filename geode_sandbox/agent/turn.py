@@ -25,7 +25,7 @@ from geode_sandbox.core.messages import ToolCall
 from geode_sandbox.core.receipts import new_operation
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.models.base import Effort, Model, ModelError, Reply, Request
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.executor import Executor
 from geode_sandbox.tools.plan import Plan
 
 MAX_REVISIONS = 2

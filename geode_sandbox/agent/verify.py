@@ -11,7 +11,7 @@ from geode_sandbox.agent.judges import Judge, NoJudgement, ask_judge
 from geode_sandbox.agent.state import Candidate
 from geode_sandbox.core.events import Working
 from geode_sandbox.hooks.chain import Answers, Hooks
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.executor import Executor
 
 _KEEP = "Your changes so far are still in place: do not repeat them."
 

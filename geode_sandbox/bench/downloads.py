@@ -16,7 +16,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.workspace.clone import cloned, public_url
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.clones import room_for_clones
+from geode_sandbox.supervisor.starting.clones import room_for_clones
 
 REGISTRY = "https://raw.githubusercontent.com/laude-institute/harbor/main/registry.json"
 

@@ -24,12 +24,12 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.core.text import cut
-from geode_sandbox.sandbox.builds import Obtained
-from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.images import Image
+from geode_sandbox.sandbox.docker.engine import Engine
+from geode_sandbox.sandbox.docker.sidecars import Sidecar, Sidecars
+from geode_sandbox.sandbox.images.builds import Obtained
+from geode_sandbox.sandbox.images.finding import Image
 from geode_sandbox.sandbox.launch import Fittings, Launch
 from geode_sandbox.sandbox.packing import list_tree
-from geode_sandbox.sandbox.sidecars import Sidecar, Sidecars
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.launched import LaunchedSession
 

@@ -16,7 +16,7 @@ from geode_sandbox.bench.task_servers import task_servers
 from geode_sandbox.bench.topology import Topology
 from geode_sandbox.bench.variables import resolved
 from geode_sandbox.config.policy import ContainerPolicy
-from geode_sandbox.sandbox.builds import Build
+from geode_sandbox.sandbox.images.builds import Build
 from geode_sandbox.sandbox.launch import HARMLESS_OPTIONS, USUAL_CAPABILITIES, Fittings, Mount
 
 _UNSTATED_MEMORY = 2**30

@@ -9,7 +9,7 @@ from pathlib import Path
 from geode_sandbox.bench.job_folder import JOB_FILE, TaskEntry
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
-from geode_sandbox.sandbox.builds import digest_of_tree
+from geode_sandbox.sandbox.images.builds import digest_of_tree
 
 
 def find_tasks(

@@ -31,7 +31,7 @@ def export(
 ) -> None:
     """Write a session's receipts as signed JSON Lines."""
     from geode_sandbox.store import audit
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
 
     records = Records.find(session)
     name, count = records.record.id, records.log.count

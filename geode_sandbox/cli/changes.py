@@ -17,7 +17,7 @@ _PATHS_NAMED = 20
 
 def diff(session: o.SessionName = None, json: o.Json = False) -> None:
     """Print the workspace's changes as a git patch."""
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
 
     records = Records.find(session)
     files, ignored = records.workspace_changes()
@@ -56,8 +56,8 @@ def apply(
     json: o.Json = False,
 ) -> None:
     """Write the changes into your repo: all of them, or none."""
-    from geode_sandbox.supervisor import applying
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored import applying
+    from geode_sandbox.supervisor.stored.records import Records
 
     records = Records.find(session)
     paths, held_back, commit = applying.apply(records, only or (), branch)
@@ -87,8 +87,8 @@ def copy(
     json: o.Json = False,
 ) -> None:
     """Copy a file or a folder out of a session's container."""
-    from geode_sandbox.supervisor import applying
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored import applying
+    from geode_sandbox.supervisor.stored.records import Records
 
     name, colon, path = source.partition(":")
     if not colon or not path:

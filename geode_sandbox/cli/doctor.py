@@ -13,7 +13,7 @@ def doctor(image: o.Image = None, policy: o.PolicyName = None, json: o.Json = Fa
     """Check the set-up, and show the isolation holding. It exits 1 if a check fails."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
-    from geode_sandbox.supervisor.doctor import examine
+    from geode_sandbox.supervisor.doctor.checks import examine
 
     with Progress(calls=False) as progress:
         findings = drive(examine(image, policy, progress))

@@ -13,7 +13,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 
 if TYPE_CHECKING:
-    from geode_sandbox.sandbox.engine import Engine
+    from geode_sandbox.sandbox.docker.engine import Engine
 
 T = TypeVar("T")
 Desktop = Annotated[bool, typer.Option("--desktop", help="The desktop image too.")]
@@ -26,8 +26,8 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
     """List, build, save or push our images."""
     if context.invoked_subcommand:
         return
-    from geode_sandbox.sandbox.images import inspect_image
-    from geode_sandbox.sandbox.recipe import BASE, DESKTOP, TOOLBOX
+    from geode_sandbox.sandbox.images.finding import inspect_image
+    from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, TOOLBOX
 
     def look(engine: "Engine", _: Report) -> list[dict[str, object]]:
         return [
@@ -46,7 +46,7 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
 @app.command()
 def build(desktop: Desktop = False, json: o.Json = False) -> None:
     """Build them now, and not at first use."""
-    from geode_sandbox.sandbox.toolbox import fill_toolbox
+    from geode_sandbox.sandbox.images.toolbox import fill_toolbox
 
     def work(engine: "Engine", report: Report) -> list[str]:
         fill_toolbox(engine, report)
@@ -63,7 +63,7 @@ def save(
     json: o.Json = False,
 ) -> None:
     """Write them to one file, for `docker load` or a cluster's nodes, if there is no registry."""
-    from geode_sandbox.sandbox.delivery import docker
+    from geode_sandbox.sandbox.images.delivery import docker
 
     if os.path.lexists(file) and not file.is_file():
         raise UsageError(f"{file} is not a regular file. Name the file to write.")
@@ -91,8 +91,8 @@ def push(
     json: o.Json = False,
 ) -> None:
     """Push them as REPOSITORY/NAME:HASH, with the logins of `docker login`."""
-    from geode_sandbox.sandbox import delivery
-    from geode_sandbox.sandbox.images import IMAGE_NAME
+    from geode_sandbox.sandbox.images import delivery
+    from geode_sandbox.sandbox.images.finding import IMAGE_NAME
 
     repository = repository.rstrip("/")
     if not IMAGE_NAME.fullmatch(repository):
@@ -116,8 +116,8 @@ def push(
 
 
 def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
-    from geode_sandbox.sandbox.images import built_image
-    from geode_sandbox.sandbox.recipe import BASE, DESKTOP, TOOLBOX
+    from geode_sandbox.sandbox.images.finding import built_image
+    from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, TOOLBOX
 
     recipes = (BASE, TOOLBOX, DESKTOP) if desktop else (BASE, TOOLBOX)
     for recipe in recipes:
@@ -127,7 +127,7 @@ def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
 
 def _deliverable(engine: "Engine", report: Report, desktop: bool) -> list[str]:
     """With the one that only pods need."""
-    from geode_sandbox.sandbox.toolbox import guest_image
+    from geode_sandbox.sandbox.images.toolbox import guest_image
 
     return [*_built(engine, report, desktop), guest_image(engine, report)]
 
@@ -136,7 +136,7 @@ def _with_engine(work: Callable[["Engine", Report], T]) -> T:
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.core.events import reporter
-    from geode_sandbox.sandbox.engine import connect
+    from geode_sandbox.sandbox.docker.engine import connect
 
     engine = connect()
     with Progress() as progress:

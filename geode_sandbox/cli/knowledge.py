@@ -33,9 +33,9 @@ def prompt(
 ) -> None:
     """Print the system prompt, with each block's origin and size."""
     from geode_sandbox.cli.driving import drive
-    from geode_sandbox.supervisor import prompts
+    from geode_sandbox.supervisor.briefing import prompts
     from geode_sandbox.supervisor.options import choose_options, choose_policy, default_model
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
 
     if session is None:
         network = {name: chosen.pop(name) for name in ("allow", "ask", "network") if name in chosen}
@@ -67,7 +67,7 @@ def add(
 ) -> None:
     """Add a note of one line."""
     from geode_sandbox.cli.driving import drive
-    from geode_sandbox.supervisor.memory import remember
+    from geode_sandbox.supervisor.briefing.memory import remember
 
     folder = _project(repo)
     path = drive(remember(text, to or ("project" if folder else "preferences"), folder))
@@ -77,7 +77,7 @@ def add(
 @memory.command("list")
 def list_notes(repo: _Project = None, json: o.Json = False) -> None:
     """Show the notes, and the files to edit them in."""
-    from geode_sandbox.supervisor.memory import all_notes
+    from geode_sandbox.supervisor.briefing.memory import all_notes
 
     notes = all_notes(_project(repo), complain)
     if json:
@@ -93,7 +93,7 @@ def search(
     json: o.Json = False,
 ) -> None:
     """Search the notes, and past sessions' answers."""
-    from geode_sandbox.supervisor.memory import query_memory
+    from geode_sandbox.supervisor.briefing.memory import query_memory
 
     hits = query_memory(" ".join(query), _project(repo), complain)
     if json:
@@ -105,8 +105,8 @@ def search(
 def skills(repo: _Project = None, json: o.Json = False) -> None:
     """List the skills that a session would have."""
     from geode_sandbox.store.sessions import SessionRecord
+    from geode_sandbox.supervisor.briefing.skills import skills_of
     from geode_sandbox.supervisor.options import choose_options, choose_policy
-    from geode_sandbox.supervisor.skills import skills_of
 
     options, policy = choose_options().model_dump(), choose_policy(None).model_dump()
     record = SessionRecord(id="", repo=_project(repo), options=options, policy=policy)

@@ -21,8 +21,8 @@ def undo(
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.core.results import CallResult
-    from geode_sandbox.supervisor.restoring import shortfalls
     from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.supervisor.stored.restoring import shortfalls
 
     async def run() -> tuple[str, CallResult]:
         async with Session.resume(session, keep=True, on_event=progress) as opened:
@@ -59,8 +59,8 @@ def fork(
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.sandbox.backend import open_backend
-    from geode_sandbox.supervisor.records import Records
     from geode_sandbox.supervisor.session import Session
+    from geode_sandbox.supervisor.stored.records import Records
 
     open_backend(Records.find(session).record.backend).require("fork")
 
@@ -87,7 +87,7 @@ def settle(
     json: o.Json = False,
 ) -> None:
     """Say whether the call of an uncertain receipt took effect. It runs nothing."""
-    from geode_sandbox.supervisor import housekeeping
+    from geode_sandbox.supervisor.stored import housekeeping
 
     if applied == not_applied:
         raise UsageError("Give one of --applied and --not-applied.")

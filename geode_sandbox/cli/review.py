@@ -18,8 +18,8 @@ def review(
 ) -> None:
     """Show, release or reject an answer that a hook has held back."""
     from geode_sandbox.store.sessions import SessionLock
-    from geode_sandbox.supervisor import reviewing
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored import reviewing
+    from geode_sandbox.supervisor.stored.records import Records
 
     records = Records.find(session)
     name = records.record.id

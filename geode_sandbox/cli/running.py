@@ -32,7 +32,7 @@ def run(
     """
     from geode_sandbox.cli.turns import run_turn
     from geode_sandbox.supervisor.options import default_model
-    from geode_sandbox.supervisor.remote import open_anywhere
+    from geode_sandbox.supervisor.remote.session import open_anywhere
 
     task = read_task(task)
     model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))

@@ -182,7 +182,7 @@ def _check_against_config(work: "Work") -> None:
 def _has_daemon() -> bool:
     import asyncio
 
-    from geode_sandbox.supervisor.daemon_client import DaemonAbsent, DaemonLost, ask_daemon
+    from geode_sandbox.supervisor.remote.client import DaemonAbsent, DaemonLost, ask_daemon
 
     try:
         asyncio.run(ask_daemon("GET", "/v1/approvals"))

@@ -55,8 +55,8 @@ def stop(session: o.SessionName = None) -> None:
     """Have the daemon cancel a session's turns and stop its container. Nothing is removed."""
     import asyncio
 
-    from geode_sandbox.supervisor.daemon_client import ask_daemon
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.remote.client import ask_daemon
+    from geode_sandbox.supervisor.stored.records import Records
 
     name = Records.find(session).record.id
     for action in ("cancel", "stop"):

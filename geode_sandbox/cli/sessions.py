@@ -12,14 +12,14 @@ from geode_sandbox.core.text import counted, gist, one_line, printable
 
 if TYPE_CHECKING:
     from geode_sandbox.core.receipts import Receipt
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
 
 _CHANGES_SHOWN = 10
 
 
 def list_sessions(json: o.Json = False) -> None:
     """List the sessions, the latest first."""
-    from geode_sandbox.supervisor import records
+    from geode_sandbox.supervisor.stored import records
 
     sessions = records.list_sessions()
     if json:
@@ -45,7 +45,7 @@ def log(
     json: o.Json = False,
 ) -> None:
     """Show a session's calls and receipts."""
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
 
     if timeline + evidence + replay > 1:
         raise UsageError("Choose one of --timeline, --evidence and --replay.")
@@ -74,7 +74,7 @@ def remove(
 
     Any changes that were not applied are lost.
     """
-    from geode_sandbox.supervisor import housekeeping
+    from geode_sandbox.supervisor.stored import housekeeping
 
     removed = housekeeping.remove(sessions)
     print_json({"removed": removed}) if json else say(f"Removed {', '.join(removed)}.")
@@ -92,7 +92,7 @@ def collect(
 ) -> None:
     """Remove what is expired or orphaned, but nothing that is open or not yet applied."""
     from geode_sandbox.cli.driving import drive
-    from geode_sandbox.supervisor import collecting
+    from geode_sandbox.supervisor.stored import collecting
 
     done = drive(collecting.collect(idle_days, record_days, backend))
     if json:

@@ -6,7 +6,7 @@ from geode_sandbox.cli.printing import KIND_MARKS, say, short_path, tidy
 from geode_sandbox.cli.progress import Progress
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.text import counted, printable
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 
 _FILES_SHOWN = 20
 _TESTS_NAMED = 5

@@ -16,7 +16,7 @@ from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.results import RunResult
 
 if TYPE_CHECKING:  # With a daemon up, `run` needs none of what a session imports.
-    from geode_sandbox.supervisor.remote import RemoteSession
+    from geode_sandbox.supervisor.remote.session import RemoteSession
     from geode_sandbox.supervisor.session import Session
 
 Opening = Callable[..., AbstractAsyncContextManager["Session | RemoteSession"]]

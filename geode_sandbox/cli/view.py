@@ -24,7 +24,7 @@ def view(
     import asyncio
 
     from geode_sandbox.cli.driving import drive
-    from geode_sandbox.supervisor.records import Records
+    from geode_sandbox.supervisor.stored.records import Records
     from geode_sandbox.viewer.app import serving
     from geode_sandbox.viewer.launching import opened_in_browser
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from geode_sandbox.config.daemon import Door
 from geode_sandbox.core.text import one_line
 from geode_sandbox.daemon.errors import Forbidden, NotFound
-from geode_sandbox.tools.approvals import Answer, Question
+from geode_sandbox.tools.calls.approvals import Answer, Question
 
 Publish = Callable[[str, dict[str, Any]], None]
 Way = Door | Literal["thread"]

@@ -18,8 +18,8 @@ from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.daemon.turns import Turns
 from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import collecting
 from geode_sandbox.supervisor.options import choose_options
+from geode_sandbox.supervisor.stored import collecting
 
 _SWEEP_SECONDS = 3600
 

@@ -21,10 +21,10 @@ from geode_sandbox.daemon.live import LiveSessions, Opening
 from geode_sandbox.daemon.requests import Mode, TurnRequest
 from geode_sandbox.daemon.terms import Terms, with_only
 from geode_sandbox.store.sessions import SessionLock, Sessions
-from geode_sandbox.supervisor import housekeeping
 from geode_sandbox.supervisor.pool import Pool
 from geode_sandbox.supervisor.session import Session
-from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.supervisor.stored import housekeeping
+from geode_sandbox.tools.calls.approvals import Approver
 from geode_sandbox.tools.schedule import Schedule
 
 _OF_THE_CONTAINER = ("image", "env", "setup", "no_cache", "backend")

@@ -6,7 +6,7 @@ from geode_sandbox.core.errors import EngineError, GeodeError, StorageError, Usa
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.daemon.errors import Busy, Cancelled, Conflict, Forbidden, NotFound, Postponed
 from geode_sandbox.store.sessions import SessionBusy
-from geode_sandbox.supervisor.daemon_wire import decoded, encoded
+from geode_sandbox.supervisor.remote.wire import decoded, encoded
 
 Outcome = RunResult | GeodeError
 

@@ -25,7 +25,7 @@ from geode_sandbox.daemon.readiness import check_readiness
 from geode_sandbox.daemon.schedule.scheduler import Scheduler
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.daemon_client import socket_address, socket_path
+from geode_sandbox.supervisor.remote.client import socket_address, socket_path
 from geode_sandbox.supervisor.watchers import announce
 
 _LAST_REPLIES_SECONDS = 2

@@ -19,7 +19,7 @@ from geode_sandbox.mcp_server.terms import Terms
 from geode_sandbox.mcp_server.workplace import Workplace
 from geode_sandbox.store.sessions import new_id
 from geode_sandbox.supervisor.options import Options, choose_options, choose_policy
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 
 
 async def serve(

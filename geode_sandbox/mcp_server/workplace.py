@@ -10,9 +10,9 @@ from geode_sandbox.core.receipts import MCP_START
 from geode_sandbox.core.tasks import in_thread, to_the_end
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.housekeeping import remove
-from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session import Session
+from geode_sandbox.supervisor.stored.housekeeping import remove
+from geode_sandbox.supervisor.stored.records import Records
 
 _TITLE = "mcp --sandbox-tools"
 

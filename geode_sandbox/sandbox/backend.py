@@ -12,8 +12,8 @@ from geode_sandbox.sandbox.channel import Channel
 from geode_sandbox.sandbox.launch import Fittings
 
 if TYPE_CHECKING:
-    from geode_sandbox.sandbox.engine import Engine
-    from geode_sandbox.sandbox.images import Image
+    from geode_sandbox.sandbox.docker.engine import Engine
+    from geode_sandbox.sandbox.images.finding import Image
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -172,7 +172,7 @@ def open_backend(name: str) -> Backend:
                 "The Kubernetes client is not installed. Install `geode-sandbox[kubernetes]`."
             ) from error
         return configured_cluster()
-    from geode_sandbox.sandbox.docker_backend import DockerBackend
-    from geode_sandbox.sandbox.engine import connect
+    from geode_sandbox.sandbox.docker.backend import DockerBackend
+    from geode_sandbox.sandbox.docker.engine import connect
 
     return DockerBackend(connect())

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable
 
 from geode_sandbox.core.tasks import to_the_end
 from geode_sandbox.sandbox.backend import Backend, Blueprint
-from geode_sandbox.sandbox.images import Image
-from geode_sandbox.sandbox.recipe import OUR_IMAGES
+from geode_sandbox.sandbox.images.finding import Image
+from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
 from geode_sandbox.sandbox.sandbox import Sandbox
 
 

@@ -21,13 +21,13 @@ from geode_sandbox.core.events import Notice, Working
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Journal
-from geode_sandbox.supervisor.briefing import Briefer
+from geode_sandbox.supervisor.briefing.gathering import Briefer
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.options import Options, checked_task
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.toolset import Toolset
 from geode_sandbox.supervisor.watchers import Watchers
-from geode_sandbox.tools.executor import Executor
+from geode_sandbox.tools.calls.executor import Executor
 from geode_sandbox.tools.loop import Assignment, Loop
 from geode_sandbox.tools.task_graph import TaskGraph
 from geode_sandbox.tools.tool import Done

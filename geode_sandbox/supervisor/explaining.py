@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS, HostRule, Target, parse_rule, parse_target
 from geode_sandbox.config.policy import CUSTOM, TOOL_NAMES, Policy
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.tools import gates
-from geode_sandbox.tools.approvals import Approvals, Question
-from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.calls import gates
+from geode_sandbox.tools.calls.approvals import Approvals, Question
+from geode_sandbox.tools.calls.call import Call
 from geode_sandbox.tools.plan import AGENT_TOOLS
 from geode_sandbox.tools.tool import allows_bash
 
@@ -101,8 +101,8 @@ async def explain_connection(policy: Policy, authority: str) -> Explanation:
 
 def _allowed_rules(policy: Policy) -> list[tuple[HostRule, str]]:
     from geode_sandbox.config.settings import load_settings
+    from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
     from geode_sandbox.sandbox.packages.finding import package_access
-    from geode_sandbox.sandbox.recipe import OUR_IMAGES
 
     rules = []
     for entry in policy.network.allow:

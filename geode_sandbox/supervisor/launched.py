@@ -15,9 +15,9 @@ from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import land_pack
 from geode_sandbox.sandbox.workspace.landing import Landing
 from geode_sandbox.supervisor.networking import Network
-from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session import Session
-from geode_sandbox.tools.call import Call
+from geode_sandbox.supervisor.stored.records import Records
+from geode_sandbox.tools.calls.call import Call
 from geode_sandbox.tools.plan import Plan
 from geode_sandbox.tools.staging import Arrange, Entrypoint, Fetch, Place, Script
 from geode_sandbox.tools.task_graph import TaskGraph

@@ -23,20 +23,20 @@ from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.dependencies import likely_option
-from geode_sandbox.supervisor.housekeeping import forget
-from geode_sandbox.supervisor.ingredients import Ingredients, gather, locate
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.modes import in_mode
-from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
-from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for, sealed_secrets
-from geode_sandbox.supervisor.setting_up import set_up
+from geode_sandbox.supervisor.starting.dependencies import likely_option
+from geode_sandbox.supervisor.starting.ingredients import Ingredients, gather, locate
+from geode_sandbox.supervisor.starting.opening import Opener
+from geode_sandbox.supervisor.starting.setting_up import set_up
+from geode_sandbox.supervisor.stored.housekeeping import forget
+from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.supervisor.wiring import HostParts, Wiring, prepare
-from geode_sandbox.tools.closer import give_up
-from geode_sandbox.tools.tracker import Tracker
+from geode_sandbox.tools.receipts.closer import give_up
+from geode_sandbox.tools.receipts.tracker import Tracker
 
 Provide = Callable[[Opener], Awaitable[tuple[Sandbox, Tracker]]]
 

@@ -3,8 +3,8 @@
 from geode_sandbox.core.files import WORKSPACE, Change, in_git, net_changes
 from geode_sandbox.guest.places import parent, within
 from geode_sandbox.store.sessions import Sessions
-from geode_sandbox.supervisor.records import Records
-from geode_sandbox.supervisor.restoring import listed
+from geode_sandbox.supervisor.stored.records import Records
+from geode_sandbox.supervisor.stored.restoring import listed
 
 _CACHES = {"__pycache__", ".cache", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
 

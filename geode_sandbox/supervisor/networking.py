@@ -18,8 +18,8 @@ from geode_sandbox.sandbox.gateway import Gateway
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.supervisor.session_secrets import redactor_for
-from geode_sandbox.tools.approvals import Approvals, Question
-from geode_sandbox.tools.traffic import Traffic
+from geode_sandbox.tools.calls.approvals import Approvals, Question
+from geode_sandbox.tools.receipts.traffic import Traffic
 
 if TYPE_CHECKING:
     from geode_sandbox.sandbox.egress.authority import Authority

@@ -18,7 +18,7 @@ from geode_sandbox.models.catalog import DEFAULT_MODEL
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.supervisor.mcp_roster import sealed_servers
 from geode_sandbox.supervisor.modes import MODES, Mode
-from geode_sandbox.tools.approvals import WAIT_SECONDS
+from geode_sandbox.tools.calls.approvals import WAIT_SECONDS
 from geode_sandbox.tools.tool import FilledWord, Text, Word
 
 MAX_TASK = 1_000_000

@@ -22,12 +22,13 @@ from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import land_pack
 from geode_sandbox.sandbox.workspace.landing import Landing
 from geode_sandbox.store.receipts import ReceiptLog
-from geode_sandbox.supervisor import applying, lifecycle, restoring
+from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.options import choose_options, choose_policy
-from geode_sandbox.supervisor.reviewing import review
+from geode_sandbox.supervisor.stored import applying, restoring
+from geode_sandbox.supervisor.stored.reviewing import review
 from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.supervisor.wiring import Wiring
-from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.calls.call import Call
 from geode_sandbox.tools.plan import OPERATOR_TOOLS
 
 MAX_READ_BYTES = 2 * 2**30

@@ -13,9 +13,9 @@ from geode_sandbox.hooks.observers import Listener, Observers
 from geode_sandbox.sandbox.spare import Spare
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.options import Options
-from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.calls.approvals import Approver
+from geode_sandbox.tools.calls.gates import Middleware
 from geode_sandbox.tools.custom import absent, checked_tools
-from geode_sandbox.tools.gates import Middleware
 from geode_sandbox.tools.schedule import Schedule
 from geode_sandbox.tools.tool import Tool
 

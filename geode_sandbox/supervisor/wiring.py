@@ -12,31 +12,31 @@ from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.hooks.chain import Hooks
 from geode_sandbox.hooks.observers import Observers
 from geode_sandbox.sandbox.backend import Backend, open_backend
-from geode_sandbox.sandbox.recipe import OUR_IMAGES
+from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.agent import Agent
+from geode_sandbox.supervisor.briefing.skill_use import SessionSkills
 from geode_sandbox.supervisor.mcp_roster import Roster
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.modes import MODES
 from geode_sandbox.supervisor.networking import Network, find_packages
-from geode_sandbox.supervisor.opening import Opener
 from geode_sandbox.supervisor.options import Options
-from geode_sandbox.supervisor.records import Records
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for
-from geode_sandbox.supervisor.skill_use import SessionSkills
+from geode_sandbox.supervisor.starting.opening import Opener
+from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.toolset import Toolset
 from geode_sandbox.supervisor.watchers import Watchers
-from geode_sandbox.tools.approvals import Approvals
-from geode_sandbox.tools.closer import Closer
-from geode_sandbox.tools.executor import Executor
-from geode_sandbox.tools.gates import Context
-from geode_sandbox.tools.live_screen import LiveScreen
+from geode_sandbox.tools.calls.approvals import Approvals
+from geode_sandbox.tools.calls.executor import Executor
+from geode_sandbox.tools.calls.gates import Context
+from geode_sandbox.tools.desktops.live_screen import LiveScreen
 from geode_sandbox.tools.loop import Loop
-from geode_sandbox.tools.recorder import Recorder
+from geode_sandbox.tools.receipts.closer import Closer
+from geode_sandbox.tools.receipts.recorder import Recorder
+from geode_sandbox.tools.receipts.tracker import Tracker
+from geode_sandbox.tools.receipts.traffic import Traffic
 from geode_sandbox.tools.schedule import Scheduling
-from geode_sandbox.tools.tracker import Tracker
-from geode_sandbox.tools.traffic import Traffic
 from geode_sandbox.tools.use_skill import Skills
 from geode_sandbox.tools.workshop import Workshop
 

@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import DEFAULT_TIMEOUT, MAX_OUTPUT, Effect, Order, Tool, Word
 
 

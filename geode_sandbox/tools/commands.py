@@ -8,7 +8,7 @@ from pydantic import Field, InstanceOf
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.guest.places import PROGRAMS
 from geode_sandbox.sandbox.channel import Exchange, Sink
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word
 
 _SETUP_SECONDS = 3600

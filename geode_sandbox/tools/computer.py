@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from geode_sandbox.config.policy import Policy, Ruling, ToolPolicy
-from geode_sandbox.tools.desktop import Desktop
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.desktops.desktop import Desktop
 from geode_sandbox.tools.tool import Done, Effect, Order, Tool
 from geode_sandbox.tools.workshop import Workshop
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.tools import git_limits
-from geode_sandbox.tools.locks import ANY_READ, WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import ANY_READ, WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, Order, Tool, Word, allows_bash
 
 

@@ -9,7 +9,7 @@ from pydantic import Field
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.guest.places import PROGRAMS, WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.tools.locks import ANY_READ, Claim
+from geode_sandbox.tools.calls.locks import ANY_READ, Claim
 from geode_sandbox.tools.tool import (
     MAX_OUTPUT,
     Effect,

@@ -9,7 +9,7 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import Item
 from geode_sandbox.guest.places import PROGRAMS
 from geode_sandbox.sandbox.channel import Sink
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import MAX_OUTPUT, Effect, FilledWord, Order, Tool, Word
 
 _TRANSFER_SECONDS = 3600

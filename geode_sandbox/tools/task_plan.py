@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, BeforeValidator, Field
 
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.calls.locks import Claim
 from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.task_graph import Task, TaskGraph
 from geode_sandbox.tools.tool import Done, Effect, FilledText, Order, Text, Tool

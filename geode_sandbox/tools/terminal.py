@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, model_validator
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import SandboxLost
 from geode_sandbox.core.text import cut
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
-from geode_sandbox.tools.notes import about_outcome
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.notes import about_outcome
 from geode_sandbox.tools.terminals import keys as named_keys
 from geode_sandbox.tools.terminals.consoles import Consoles, NoConsole
 from geode_sandbox.tools.terminals.patterns import matcher

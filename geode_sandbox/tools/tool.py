@@ -13,7 +13,7 @@ from geode_sandbox.core.receipts import Outcome as ReceiptOutcome
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.calls.locks import Claim
 from geode_sandbox.tools.workshop import Workshop
 
 Effect = Literal["read", "observe", "mutate", "execute", "communicate", "administrative", "control"]

@@ -13,7 +13,7 @@ from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.guest import pack
 from geode_sandbox.sandbox.channel import Sink
 from geode_sandbox.sandbox.packing import list_tree
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import FileTool, FilledPlace, Order
 
 _TIMEOUT = 3600

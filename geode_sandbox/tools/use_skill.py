@@ -9,7 +9,7 @@ from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import Item
-from geode_sandbox.tools.locks import WHOLE_WORKSPACE, Claim
+from geode_sandbox.tools.calls.locks import WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.tool import Done, Effect, FileTool, FilledText, Order, Text, Tool
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.text import labelled, printable
+from geode_sandbox.sandbox.images.toolbox import INTERPRETER
 from geode_sandbox.sandbox.outcome import Outcome
-from geode_sandbox.sandbox.toolbox import INTERPRETER
-from geode_sandbox.tools.approvals import WAIT_SECONDS
-from geode_sandbox.tools.locks import Claim
+from geode_sandbox.tools.calls.approvals import WAIT_SECONDS
+from geode_sandbox.tools.calls.locks import Claim
 from geode_sandbox.tools.tool import Effect, Tool
 
 _MAX_BYTES = 60_000

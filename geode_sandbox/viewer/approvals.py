@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from geode_sandbox.core.text import one_line
-from geode_sandbox.supervisor.daemon_client import DaemonAbsent, pending_approvals
+from geode_sandbox.supervisor.remote.client import DaemonAbsent, pending_approvals
 from geode_sandbox.web.calls import shown_fields
 
 

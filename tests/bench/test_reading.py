@@ -15,7 +15,12 @@ from geode_sandbox.bench.variables import interpolated
 from geode_sandbox.bench.verdicts import judge_solution, why_broken
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
-from geode_sandbox.sandbox.dockerfiles import may_download, needs_buildkit, replace_bases, stand_in
+from geode_sandbox.sandbox.images.dockerfiles import (
+    may_download,
+    needs_buildkit,
+    replace_bases,
+    stand_in,
+)
 from tests.bench.making import make_task
 
 SAVED = {

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from geode_sandbox.cli.main import app
 from geode_sandbox.core.errors import EngineError
-from geode_sandbox.sandbox import recipe, toolbox
+from geode_sandbox.sandbox.images import recipe, toolbox
 from tests.helpers import docker, gsb
 from tests.images import busybox, empty
 

@@ -9,7 +9,7 @@ from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.daemon.feeds import BACKLOG_BYTES, KEPT_BYTES, Feeds
-from geode_sandbox.supervisor.daemon_wire import decoded_event, encoded, kind_of
+from geode_sandbox.supervisor.remote.wire import decoded_event, encoded, kind_of
 
 ANY_TEXT = st.text(st.characters() | st.sampled_from("\n\r\udc80"))
 

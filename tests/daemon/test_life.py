@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx2
 
-from geode_sandbox.supervisor.daemon_client import ask_daemon
+from geode_sandbox.supervisor.remote.client import ask_daemon
 from tests.cli.commands import PATIENCE, own_containers, wait_for
 from tests.daemon.running import serving
 from tests.helpers import docker, gsb, write_replay

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from geode_sandbox.supervisor.daemon_client import DaemonRefused, ask_daemon
+from geode_sandbox.supervisor.remote.client import DaemonRefused, ask_daemon
 from geode_sandbox.supervisor.surroundings import difference, surroundings
 from tests.cli.commands import PATIENCE, in_terminal, json_of, started, succeeds, wait_for
 from tests.daemon.running import serving

@@ -12,8 +12,8 @@ from geode_sandbox.core.events import CallEnded
 from geode_sandbox.core.messages import ToolCall
 from geode_sandbox.core.results import CallResult
 from geode_sandbox.hooks.chain import Hooks
-from geode_sandbox.supervisor.records import Records
-from geode_sandbox.tools.approvals import Approvals, Question
+from geode_sandbox.supervisor.stored.records import Records
+from geode_sandbox.tools.calls.approvals import Approvals, Question
 from tests.agent.scripts import DONE, bash, call
 from tests.helpers import write_replay
 from tests.tools.test_gates import NO_JOURNAL

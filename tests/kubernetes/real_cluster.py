@@ -13,8 +13,8 @@ import pytest
 
 from benchmarks import cluster
 from geode_sandbox import Session
-from geode_sandbox.sandbox.delivery import name_in
-from geode_sandbox.sandbox.recipe import BASE
+from geode_sandbox.sandbox.images.delivery import name_in
+from geode_sandbox.sandbox.images.recipe import BASE
 from tests import images
 from tests.bench.making import dockerfile, make_task
 from tests.helpers import COMMAND, docker, gsb, write_replay

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from geode_sandbox import Session
-from geode_sandbox.sandbox.bootstrap import mmdebstrap
+from geode_sandbox.sandbox.images.bootstrap import mmdebstrap
 from tests.cli.commands import json_of, succeeds, wait_for
 from tests.helpers import containers_of, docker, gsb
 from tests.images import _imported, derived, quiet

@@ -15,7 +15,7 @@ from geode_sandbox.config.trust import grant
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.mcp_client.contract import Listed
 from geode_sandbox.supervisor.mcp_roster import Roster
-from geode_sandbox.tools.mcp_tool import make_tool
+from geode_sandbox.tools.mcp.tool import make_tool
 from tests.helpers import gsb, make_repo, write_replay
 from tests.mcp_client.serving import rough
 

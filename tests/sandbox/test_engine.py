@@ -13,8 +13,8 @@ import docker.errors
 import pytest
 
 from geode_sandbox.core.errors import EngineError
-from geode_sandbox.sandbox import endpoint
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.docker import endpoint
+from geode_sandbox.sandbox.docker.engine import connect
 
 
 class FullEngine(http.server.BaseHTTPRequestHandler):
@@ -140,7 +140,7 @@ def test_a_socket_that_the_user_may_not_open_names_the_group(folder, rootless):
     os.chmod(rootless.server_address, 0)
     script = """
 import os
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.docker.engine import connect
 if os.geteuid() == 0:
     os.setuid(65534)
 connect()

@@ -9,8 +9,9 @@ import pytest
 
 from geode_sandbox import Session
 from geode_sandbox.core.errors import ApplyRefused, GeodeError
-from geode_sandbox.sandbox import channel, container, sandbox
-from geode_sandbox.sandbox.toolbox import INTERPRETER
+from geode_sandbox.sandbox import channel, sandbox
+from geode_sandbox.sandbox.docker import container
+from geode_sandbox.sandbox.images.toolbox import INTERPRETER
 from tests.helpers import containers_of, gsb, write_replay
 
 GUEST = [*INTERPRETER, "-c", Path(__file__).with_name("faulty_guest.py").read_text()]

@@ -14,8 +14,8 @@ from geode_sandbox.core.errors import ApplyRefused, SandboxLost
 from geode_sandbox.core.files import Entry
 from geode_sandbox.guest import pack, wire
 from geode_sandbox.sandbox import channel as channel_module
-from geode_sandbox.sandbox.attach import _Attachment
 from geode_sandbox.sandbox.channel import GuestFault
+from geode_sandbox.sandbox.docker.attach import _Attachment
 from geode_sandbox.sandbox.index import Index
 from geode_sandbox.sandbox.outcome import Outcome, read_outcome
 from geode_sandbox.sandbox.packing import land_pack

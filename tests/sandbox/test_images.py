@@ -18,11 +18,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from geode_sandbox.core.errors import EngineError, StorageError, UsageError
-from geode_sandbox.sandbox import bootstrap
-from geode_sandbox.sandbox.build_lock import build_lock, lock_path
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import Image, built_image, find_image
-from geode_sandbox.sandbox.recipe import BASE, IMAGE_LABEL, TOOLBOX, Recipe
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images import bootstrap
+from geode_sandbox.sandbox.images.build_lock import build_lock, lock_path
+from geode_sandbox.sandbox.images.finding import Image, built_image, find_image
+from geode_sandbox.sandbox.images.recipe import BASE, IMAGE_LABEL, TOOLBOX, Recipe
 from tests.images import LABEL, busybox, derived, quiet
 
 SETTINGS = {
@@ -301,7 +301,9 @@ def test_a_killed_builder_leaves_no_child_and_no_tag(
     recipe = new_recipe()
     script = """
 import pathlib, signal, sys
-from geode_sandbox.sandbox import engine, images, recipe
+from geode_sandbox.sandbox.docker import engine
+from geode_sandbox.sandbox.images import finding as images
+from geode_sandbox.sandbox.images import recipe
 signal.signal(signal.SIGINT, signal.default_int_handler)
 name, folder, parent = sys.argv[1:]
 images.built_image(engine.connect(), recipe.Recipe(name, pathlib.Path(folder), parent), print)

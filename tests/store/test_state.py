@@ -15,7 +15,7 @@ from geode_sandbox.core.errors import StorageError, UsageError
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.signing import signing_key
 from geode_sandbox.store.state import StateFolder
-from geode_sandbox.supervisor import housekeeping
+from geode_sandbox.supervisor.stored import housekeeping
 from tests.helpers import gsb, make_repo, write_replay
 from tests.images import busybox
 from tests.store.filling import add_session

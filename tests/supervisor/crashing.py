@@ -10,8 +10,8 @@ from collections import Counter
 from geode_sandbox.store import audit
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import housekeeping
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored import housekeeping
+from geode_sandbox.supervisor.stored.records import Records
 from tests.helpers import containers_of
 from tests.images import busybox
 from tests.mocks.chat import MockChat

@@ -8,10 +8,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.images import built_image
-from geode_sandbox.sandbox.recipe import TOOLBOX
-from geode_sandbox.sandbox.toolbox import MOUNT_POINT, fill_toolbox, toolbox_name
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.finding import built_image
+from geode_sandbox.sandbox.images.recipe import TOOLBOX
+from geode_sandbox.sandbox.images.toolbox import MOUNT_POINT, fill_toolbox, toolbox_name
 from tests.helpers import docker
 from tests.images import busybox, quiet
 from tests.supervisor.killing import wait_until

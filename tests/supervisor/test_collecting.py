@@ -10,17 +10,17 @@ import pytest
 from docker.errors import APIError
 
 from geode_sandbox import Session
-from geode_sandbox.sandbox import leftovers
 from geode_sandbox.sandbox.backend import labels_for
-from geode_sandbox.sandbox.container import Container
-from geode_sandbox.sandbox.engine import connect
-from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
+from geode_sandbox.sandbox.docker import leftovers
+from geode_sandbox.sandbox.docker.container import Container
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.toolbox import TOOLBOX_LABEL, toolbox_name
 from geode_sandbox.store.blobs import Blobs
 from geode_sandbox.store.sessions import SessionRecord, Sessions
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import housekeeping
-from geode_sandbox.supervisor.collecting import collect
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored import housekeeping
+from geode_sandbox.supervisor.stored.collecting import collect
+from geode_sandbox.supervisor.stored.records import Records
 from tests.helpers import containers_of, docker, gsb, make_repo, write_replay
 from tests.images import busybox
 from tests.supervisor import killing

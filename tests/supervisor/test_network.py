@@ -10,7 +10,7 @@ import pytest
 
 from geode_sandbox import Session
 from geode_sandbox.core.events import Notice
-from geode_sandbox.sandbox.confinement import OPEN_NETWORK
+from geode_sandbox.sandbox.docker.confinement import OPEN_NETWORK
 from geode_sandbox.sandbox.egress import dialing
 from tests.helpers import containers_of, docker, gsb
 from tests.mocks.chat import MockChat

@@ -6,7 +6,7 @@ import pytest
 
 from geode_sandbox.core.errors import StorageError
 from geode_sandbox.core.redaction import Redactor
-from geode_sandbox.tools.traffic import MAX_ENTRIES, TooManyHosts, Traffic
+from geode_sandbox.tools.receipts.traffic import MAX_ENTRIES, TooManyHosts, Traffic
 
 
 def facts(number):

@@ -7,12 +7,12 @@ import pytest
 from geode_sandbox import Session
 from geode_sandbox.core.errors import StorageError
 from geode_sandbox.core.events import Notice
-from geode_sandbox.sandbox import container
+from geode_sandbox.sandbox.docker import container
 from geode_sandbox.sandbox.sandbox import ContainerGone
 from geode_sandbox.store import audit
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 from tests.helpers import changes, containers_of, docker, git, gsb, make_repo, write_replay
 from tests.images import busybox
 from tests.mocks.chat import MockChat

@@ -6,7 +6,7 @@ import json
 from geode_sandbox import Session
 from geode_sandbox.core.events import Notice
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor import housekeeping
+from geode_sandbox.supervisor.stored import housekeeping
 from tests.helpers import gsb
 from tests.images import busybox
 from tests.mocks.chat import MockChat

@@ -13,9 +13,9 @@ from geode_sandbox.core.events import Notice
 from geode_sandbox.core.files import Item
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.collecting import collect
-from geode_sandbox.supervisor.dependencies import likely_option
-from geode_sandbox.supervisor.housekeeping import remove
+from geode_sandbox.supervisor.starting.dependencies import likely_option
+from geode_sandbox.supervisor.stored.collecting import collect
+from geode_sandbox.supervisor.stored.housekeeping import remove
 from tests.helpers import containers, docker, gsb, make_repo
 from tests.images import busybox, derived
 from tests.mocks.chat import MockChat

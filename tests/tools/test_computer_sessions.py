@@ -12,7 +12,7 @@ from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import Policy, load_policy
 from geode_sandbox.guest.files.pictures import stated_size
 from geode_sandbox.tools.computer import Computer
-from geode_sandbox.tools.desktop_driver import DriverFault, check_screenshot
+from geode_sandbox.tools.desktops.driver import DriverFault, check_screenshot
 from tests.helpers import changes, containers_of, docker
 from tests.images import derived
 from tests.mocks.anthropic import MockAnthropic

@@ -6,10 +6,10 @@ import pytest
 
 from geode_sandbox import Session
 from geode_sandbox.config.policy import load_policy
-from geode_sandbox.tools import gates
-from geode_sandbox.tools.approvals import Approvals, Question
 from geode_sandbox.tools.bash import Bash
-from geode_sandbox.tools.call import Call
+from geode_sandbox.tools.calls import gates
+from geode_sandbox.tools.calls.approvals import Approvals, Question
+from geode_sandbox.tools.calls.call import Call
 from geode_sandbox.tools.plan import AGENT_TOOLS, Plan
 from tests.tools.calls import bash, in_the_shared_loop, sh
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from geode_sandbox import Session
 from geode_sandbox.core.events import CallEnded
-from geode_sandbox.tools.locks import Claim, LockTable
+from geode_sandbox.tools.calls.locks import Claim, LockTable
 from tests.helpers import write_replay
 from tests.tools.calls import bash, in_the_shared_loop, sh
 

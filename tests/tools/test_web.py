@@ -13,7 +13,7 @@ from geode_sandbox.config.policy import load_policy
 from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.egress.authority import Authority
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 from tests.cli.commands import started, wait_for
 from tests.helpers import containers_of, docker, write_replay
 from tests.images import empty

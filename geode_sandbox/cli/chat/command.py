@@ -32,8 +32,8 @@ def chat(
     """
     from geode_sandbox.cli.chat.talking import talk
     from geode_sandbox.supervisor.options import default_model
-    from geode_sandbox.supervisor.records import Records
-    from geode_sandbox.supervisor.remote import open_anywhere, resume_here
+    from geode_sandbox.supervisor.remote.session import open_anywhere, resume_here
+    from geode_sandbox.supervisor.stored.records import Records
 
     is_new, has_model = session is None and not latest, False
     if is_new:

@@ -18,7 +18,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.text import counted, printable
 from geode_sandbox.store.checkpoints import Checkpoints
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 
 T = TypeVar("T")
 

@@ -22,9 +22,9 @@ from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import labelled, one_line, printable
-from geode_sandbox.supervisor.memory import remember
-from geode_sandbox.supervisor.restoring import shortfalls
-from geode_sandbox.supervisor.skills import skills_of
+from geode_sandbox.supervisor.briefing.memory import remember
+from geode_sandbox.supervisor.briefing.skills import skills_of
+from geode_sandbox.supervisor.stored.restoring import shortfalls
 
 # A path such as /etc/hosts starts a message, not a command.
 _COMMAND = re.compile(r"/([\w.?-]*)(?:\s+(.*))?", re.DOTALL)

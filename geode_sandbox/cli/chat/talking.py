@@ -21,9 +21,9 @@ from geode_sandbox.core.events import Working
 from geode_sandbox.core.files import WORKSPACE, Entry
 from geode_sandbox.core.text import counted, one_line, printable
 from geode_sandbox.store.sessions import Sessions
-from geode_sandbox.supervisor.daemon_client import DaemonAbsent, DaemonLost
 from geode_sandbox.supervisor.options import MAX_TASK
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.remote.client import DaemonAbsent, DaemonLost
+from geode_sandbox.supervisor.stored.records import Records
 
 
 def talk(opening: Opening, first: str | None = None) -> None:

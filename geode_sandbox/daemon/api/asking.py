@@ -16,7 +16,7 @@ from geode_sandbox.daemon.daemon import Daemon
 from geode_sandbox.daemon.feeds import Backlog
 from geode_sandbox.daemon.hosting import no_session
 from geode_sandbox.daemon.ledger import Hosted
-from geode_sandbox.supervisor.daemon_client import MAX_BODY
+from geode_sandbox.supervisor.remote.client import MAX_BODY
 
 _BODY_SECONDS = 30
 _KEEP_ALIVE_SECONDS = 15

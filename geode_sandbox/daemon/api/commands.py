@@ -25,8 +25,8 @@ from geode_sandbox.daemon.feeds import Backlog, frame
 from geode_sandbox.daemon.hosting import on_the_loop
 from geode_sandbox.daemon.logs import log_failure
 from geode_sandbox.daemon.requests import TurnRequest
-from geode_sandbox.supervisor.daemon_wire import METHODS, encoded, kind_of
 from geode_sandbox.supervisor.options import choose_options
+from geode_sandbox.supervisor.remote.wire import METHODS, encoded, kind_of
 from geode_sandbox.supervisor.session import Session
 from geode_sandbox.supervisor.surroundings import Surroundings, borrowed_keys, difference, keys_used
 

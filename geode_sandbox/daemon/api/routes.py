@@ -18,7 +18,7 @@ from geode_sandbox.daemon.errors import Forbidden
 from geode_sandbox.daemon.ledger import Hosted
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.supervisor.options import given
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 
 Handler = Callable[[Asking], Awaitable[web.StreamResponse]]
 Replies = dict[int, type[BaseModel] | str | None]

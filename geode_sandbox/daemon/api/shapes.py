@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from geode_sandbox.config.toml_files import Table
-from geode_sandbox.tools.approvals import Answer
+from geode_sandbox.tools.calls.approvals import Answer
 
 Name = Annotated[str, Field(min_length=1, max_length=128)]
 

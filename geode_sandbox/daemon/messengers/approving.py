@@ -12,7 +12,7 @@ from geode_sandbox.daemon.errors import NotFound
 from geode_sandbox.daemon.logs import log
 from geode_sandbox.daemon.messengers import wording
 from geode_sandbox.daemon.messengers.platform import Message, Place
-from geode_sandbox.tools.approvals import Answer, Question
+from geode_sandbox.tools.calls.approvals import Answer, Question
 
 MAX_QUESTION = 8000
 

@@ -20,7 +20,7 @@ from geode_sandbox.daemon.messengers.platform import Message, Place
 from geode_sandbox.daemon.outcomes import Outcome
 from geode_sandbox.daemon.requests import TurnRequest
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for, sealed_secrets
-from geode_sandbox.tools.approvals import Approver
+from geode_sandbox.tools.calls.approvals import Approver
 
 MAX_MESSAGE = 64 * 1024
 

@@ -6,7 +6,7 @@ from geode_sandbox.core.results import RunResult
 from geode_sandbox.core.text import counted, one_line, spelled_out
 from geode_sandbox.daemon.errors import Busy, Cancelled
 from geode_sandbox.daemon.outcomes import Outcome
-from geode_sandbox.tools.approvals import Question
+from geode_sandbox.tools.calls.approvals import Question
 
 TOO_LONG = "That message is over 64 KiB, so nothing was run. Send a shorter one."
 NOT_AN_APPROVER = "Only this channel's approvers can answer that. Nothing has changed."

@@ -13,10 +13,14 @@ from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.core.tasks import to_the_end
-from geode_sandbox.sandbox import backend, delivery
+from geode_sandbox.sandbox import backend
 from geode_sandbox.sandbox.backend import Backend, Blueprint, Capacity, Feature, P, T
-from geode_sandbox.sandbox.engine import Engine, connect
-from geode_sandbox.sandbox.images import Image, checked_name
+from geode_sandbox.sandbox.docker.engine import Engine, connect
+from geode_sandbox.sandbox.images import delivery
+from geode_sandbox.sandbox.images.finding import Image, checked_name
+from geode_sandbox.sandbox.images.programs import abandonable
+from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
+from geode_sandbox.sandbox.images.toolbox import guest_image_tag
 from geode_sandbox.sandbox.kubernetes import probing, status
 from geode_sandbox.sandbox.kubernetes.admission import Place, admitted
 from geode_sandbox.sandbox.kubernetes.api import Api, Json
@@ -30,9 +34,6 @@ from geode_sandbox.sandbox.kubernetes.manifest import (
 from geode_sandbox.sandbox.kubernetes.pod import Pod
 from geode_sandbox.sandbox.kubernetes.starting import Starter
 from geode_sandbox.sandbox.launch import Fittings
-from geode_sandbox.sandbox.programs import abandonable
-from geode_sandbox.sandbox.recipe import OUR_IMAGES
-from geode_sandbox.sandbox.toolbox import guest_image_tag
 
 _INSTEAD = {
     "--setup": "Push an image that has the dependencies and give --image, or use --allow pip",

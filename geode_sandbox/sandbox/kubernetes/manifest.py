@@ -9,10 +9,15 @@ from geode_sandbox.config.kubernetes import KubernetesSettings
 from geode_sandbox.guest.places import SCRATCH, TOOLBOX, WORKSPACE
 from geode_sandbox.guest.pod.places import DOOR_FOLDER, NEW_TOOLBOX
 from geode_sandbox.sandbox.backend import GUEST_CAPABILITIES, SESSION_LABEL, Blueprint, labels_for
-from geode_sandbox.sandbox.delivery import OUR_PREFIX
+from geode_sandbox.sandbox.images.delivery import OUR_PREFIX
+from geode_sandbox.sandbox.images.toolbox import (
+    GUEST_COMMAND,
+    INTERPRETER,
+    TOOLBOX_LABEL,
+    toolbox_name,
+)
 from geode_sandbox.sandbox.kubernetes.api import Json
 from geode_sandbox.sandbox.launch import HARMLESS_OPTIONS, USUAL_CAPABILITIES, Fittings
-from geode_sandbox.sandbox.toolbox import GUEST_COMMAND, INTERPRETER, TOOLBOX_LABEL, toolbox_name
 
 NETWORK_LABEL = "geode-sandbox.network"
 INIT, RELAY, MAIN = "prepare", "relay", "sandbox"

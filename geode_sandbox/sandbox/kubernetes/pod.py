@@ -8,11 +8,11 @@ from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.backend import Box, Condition
 from geode_sandbox.sandbox.channel import Channel
+from geode_sandbox.sandbox.images.toolbox import TOOLBOX_LABEL, toolbox_name
 from geode_sandbox.sandbox.kubernetes import status
 from geode_sandbox.sandbox.kubernetes.api import NOT_FOUND, Api, Json, Refused, Socket
 from geode_sandbox.sandbox.kubernetes.line import Line
 from geode_sandbox.sandbox.kubernetes.manifest import RELAY, RELAY_COMMAND
-from geode_sandbox.sandbox.toolbox import TOOLBOX_LABEL, toolbox_name
 
 Start = Callable[["Pod", Report], Awaitable[str]]
 """Makes the pod and waits until it runs. Gives its image."""

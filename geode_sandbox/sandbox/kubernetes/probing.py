@@ -3,11 +3,11 @@
 from pydantic import BaseModel, ValidationError
 
 from geode_sandbox.core.errors import EngineError
-from geode_sandbox.sandbox.images import Image
+from geode_sandbox.sandbox.images.finding import Image
+from geode_sandbox.sandbox.images.toolbox import INTERPRETER
 from geode_sandbox.sandbox.kubernetes.api import STDOUT, Api, Json
 from geode_sandbox.sandbox.kubernetes.manifest import MAIN
 from geode_sandbox.sandbox.kubernetes.pod import Pod
-from geode_sandbox.sandbox.toolbox import INTERPRETER
 
 PROBE_OWNER = "image-probe"
 ANSWER_SECONDS = 60

@@ -3,7 +3,7 @@
 from geode_sandbox.core.errors import EngineError, GeodeError, UsageError
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.pod.preparing import NETWORK_IS_OPEN
-from geode_sandbox.sandbox.delivery import OUR_PREFIX
+from geode_sandbox.sandbox.images.delivery import OUR_PREFIX
 from geode_sandbox.sandbox.kubernetes.api import Json
 from geode_sandbox.sandbox.kubernetes.manifest import INIT, MAIN
 

@@ -7,9 +7,10 @@ import tarfile
 from pathlib import Path
 
 from geode_sandbox.guest.places import SCRATCH
-from geode_sandbox.sandbox.bootstrap import host_sources
-from geode_sandbox.sandbox.engine import Engine
-from geode_sandbox.sandbox.images import built_image
+from geode_sandbox.sandbox.docker.engine import Engine
+from geode_sandbox.sandbox.images.bootstrap import host_sources
+from geode_sandbox.sandbox.images.finding import built_image
+from geode_sandbox.sandbox.images.recipe import BASE, SUITE
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.packages.apt_files import Entry, find_login, is_off, parse_entries
 from geode_sandbox.sandbox.packages.asking import ask, misconfigured, not_configured, settings_text
@@ -22,7 +23,6 @@ from geode_sandbox.sandbox.packages.sources import (
     parse_source,
     url_for_container,
 )
-from geode_sandbox.sandbox.recipe import BASE, SUITE
 
 _SOURCE_FILE = re.compile(r"apt/sources\.list(\.d/[^/]+\.(list|sources))?")
 

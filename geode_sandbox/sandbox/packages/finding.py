@@ -2,7 +2,7 @@
 
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.sandbox.engine import Engine, connect
+from geode_sandbox.sandbox.docker.engine import Engine, connect
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.packages.apt import apt_access
 from geode_sandbox.sandbox.packages.npm import npm_access

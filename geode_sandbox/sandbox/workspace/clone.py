@@ -16,7 +16,7 @@ from pygit2.enums import CheckoutStrategy, CredentialType
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.core.text import one_line
-from geode_sandbox.sandbox.programs import stop_if_abandoned
+from geode_sandbox.sandbox.images.programs import stop_if_abandoned
 from geode_sandbox.sandbox.workspace import source
 from geode_sandbox.sandbox.workspace.paths import git_config_files
 

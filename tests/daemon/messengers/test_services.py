@@ -7,7 +7,7 @@ import pytest
 
 from geode_sandbox.agent.instructions import IN_CHAT
 from geode_sandbox.daemon.messengers.platform import Place
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 from tests.cli.commands import own_containers, succeeds, wait_for
 from tests.daemon.chatting import (
     ANN,

@@ -18,7 +18,7 @@ from geode_sandbox.daemon.schedule.scheduler import Scheduler
 from geode_sandbox.daemon.schedule.timing import parse_timing
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.records import Records
+from geode_sandbox.supervisor.stored.records import Records
 from tests.cli.commands import PATIENCE, own_containers
 from tests.daemon.chatting import Caller, calling
 from tests.helpers import make_repo

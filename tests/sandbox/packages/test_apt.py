@@ -4,9 +4,9 @@ import pytest
 
 from geode_sandbox.config.hosts import SUPERVISOR, Target
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.sandbox.engine import connect
+from geode_sandbox.sandbox.docker.engine import connect
+from geode_sandbox.sandbox.images.recipe import BASE, SUITE
 from geode_sandbox.sandbox.packages.finding import package_access
-from geode_sandbox.sandbox.recipe import BASE, SUITE
 from tests.helpers import docker
 
 

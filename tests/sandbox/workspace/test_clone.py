@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.sandbox.programs import ABANDONED
+from geode_sandbox.sandbox.images.programs import ABANDONED
 from geode_sandbox.sandbox.workspace import source
 from geode_sandbox.sandbox.workspace.clone import cloned, is_url, public_url
 from tests.helpers import git, make_repo

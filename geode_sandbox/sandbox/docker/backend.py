@@ -1,0 +1,124 @@
+"""Sessions on this machine's Docker or Podman."""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+
+from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.backend import Backend, Blueprint, Box, Capacity, Condition, P, T
+from geode_sandbox.sandbox.channel import Channel
+from geode_sandbox.sandbox.docker import leftovers
+from geode_sandbox.sandbox.docker.attach import attach
+from geode_sandbox.sandbox.docker.container import Container
+from geode_sandbox.sandbox.docker.engine import Engine
+from geode_sandbox.sandbox.images.finding import Image, find_image
+
+
+class DockerBox(Box):
+    def __init__(self, container: Container, is_new: bool) -> None:
+        self.id, self._container, self._engine = container.id, container, container.engine
+        self._is_new = is_new
+
+    async def launch(self, report: Report, lease_seconds: float) -> Channel:
+        was_new, self._is_new = self._is_new, False
+        try:
+            return await self._launch(report)
+        except EngineError:
+            if was_new or await self._engine.run(lambda: self._engine.name) != "Podman":
+                raise
+        # It tidies up after a stop has returned, which spoils a start that follows at once.
+        await asyncio.sleep(1)
+        return await self._launch(report)
+
+    async def _launch(self, report: Report) -> Channel:
+        for _ in range(2):
+            channel, has_started = await attach(self._engine, self.id), False
+            try:
+                if has_started := await self._engine.run(self._container.start, report):
+                    return channel
+            finally:
+                if not has_started:
+                    channel.lose("it did not start")
+        raise EngineError("The guest does not start. Run `geode-sandbox gc`, then try again.")
+
+    async def attach(self, lease_seconds: float) -> Channel:
+        return await attach(self._engine, self.id)
+
+    async def condition(self) -> Condition:
+        return await self._engine.run(self._container.condition)
+
+    async def stop(self) -> None:
+        await self._engine.run(self._container.stop)
+
+    async def remove(self) -> None:
+        await self._engine.run(self._container.remove)
+
+    @contextmanager
+    def archive(self, path: str) -> Iterator[Iterator[bytes]]:
+        with self._engine.explained():
+            yield self._container.archive(path)
+
+    async def commit(self, labels: dict[str, str], name: str = "") -> str:
+        return await self._engine.run(self._container.commit, labels, name)
+
+    async def volumes(self) -> list[str]:
+        return await self._engine.run(self._container.volumes)
+
+    async def copy_volumes_to(self, other: Box) -> None:
+        await self._engine.run(self._container.copy_volumes_to, Container(self._engine, other.id))
+
+
+class DockerBackend(Backend):
+    keeps_containers = True
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    @property
+    def builder(self) -> Engine:
+        return self._engine
+
+    async def run(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._engine.run(fn, *args, **kwargs)
+
+    def require(self, need: object) -> None:
+        """It has everything."""
+
+    async def capacity(self) -> Capacity:
+        return await self.run(lambda: Capacity(self._engine.facts["MemTotal"], self._engine.cpus))
+
+    async def ping(self) -> None:
+        await self.run(self._engine.api.ping)
+
+    async def find_image(self, name: str, report: Report) -> Image:
+        return await self.run(find_image, self._engine, name, report)
+
+    async def deliver(self, image: Image, registry: str | None, report: Report) -> Image:
+        return image
+
+    async def create(self, blueprint: Blueprint) -> Box:
+        return DockerBox(await self.run(Container.create, self._engine, blueprint), is_new=True)
+
+    def box(self, identity: str) -> Box:
+        return DockerBox(Container(self._engine, identity), is_new=False)
+
+    async def housed_sessions(self, owner: str) -> set[str]:
+        return await self.run(leftovers.housed_sessions, self._engine, owner)
+
+    async def remove_containers(self, owner: str, session: str, but: str = "") -> int:
+        return await self.run(leftovers.remove_containers, self._engine, owner, session, but)
+
+    async def copied_images(self, owner: str) -> dict[str, str]:
+        return await self.run(leftovers.copied_images, self._engine, owner)
+
+    async def remove_images(self, images: Collection[str]) -> int:
+        return await self.run(leftovers.remove_images, self._engine, images)
+
+    async def sweep(
+        self, owner: str, needed: Collection[str], own_days: float, shared_days: float
+    ) -> tuple[int, int]:
+        engine = self._engine
+        images = await self.run(leftovers.remove_old_images, engine, needed, shared_days)
+        images += await self.run(leftovers.remove_old_setups, engine, owner, needed, own_days)
+        return images, await self.run(leftovers.remove_unused_volumes, engine, owner, shared_days)

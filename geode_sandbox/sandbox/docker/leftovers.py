@@ -1,0 +1,129 @@
+"""Finding and removing what we have made in the engine. Every function blocks."""
+
+import time
+from collections.abc import Callable, Collection
+from datetime import datetime
+from typing import Any
+
+from docker.errors import APIError
+
+from geode_sandbox.sandbox.backend import OWNER_LABEL, SESSION_LABEL
+from geode_sandbox.sandbox.docker.container import Container
+from geode_sandbox.sandbox.docker.engine import Engine
+from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, IMAGE_LABEL, TOOLBOX
+from geode_sandbox.sandbox.images.toolbox import TOOLBOX_LABEL, guest_image_tag, toolbox_name
+
+BUILT_LABEL = "geode-sandbox.built"
+
+_IN_USE_OR_GONE = (403, 404, 409)
+
+
+def housed_sessions(engine: Engine, owner: str) -> set[str]:
+    containers = engine.api.containers(all=True, filters=_labelled(owner))
+    return {each["Labels"][SESSION_LABEL] for each in containers}
+
+
+def remove_containers(engine: Engine, owner: str, session: str, but: str = "") -> int:
+    found = engine.api.containers(all=True, filters=_labelled(owner, session))
+    containers = [each for each in found if each["Id"] != but]
+    for each in containers:
+        Container(engine, each["Id"]).remove()
+    if not but:
+        for network in engine.api.networks(filters=_labelled(owner, session)):
+            _try(engine.api.remove_network, network["Id"])
+        for volume in engine.api.volumes(_labelled(owner, session))["Volumes"] or ():
+            _try(engine.api.remove_volume, volume["Name"])
+    return len(containers)
+
+
+def copied_images(engine: Engine, owner: str) -> dict[str, str]:
+    """The images made from this owner's containers, each with the session that it was made for."""
+    images = engine.api.images(filters=_labelled(owner))
+    return {image["Id"]: image["Labels"][SESSION_LABEL] for image in images}
+
+
+def remove_images(engine: Engine, images: Collection[str]) -> int:
+    return sum(_try(engine.api.remove_image, image) for image in images)
+
+
+def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
+    """Tasks' images, and those that other versions built. A recent one may still be in use."""
+    current = {BASE.tag, DESKTOP.tag, TOOLBOX.tag, guest_image_tag()}
+    names = {tag.partition(":")[0] for tag in current}
+    old = [
+        tag
+        for image in engine.api.images(filters={"label": IMAGE_LABEL})
+        if image["Id"] not in needed and image["Created"] < time.time() - days * 86400
+        for tag in image["RepoTags"] or ()
+        if tag.partition(":")[0] in names and tag not in current
+    ]
+    old += [
+        tag
+        for image in engine.api.images(filters={"label": BUILT_LABEL})
+        if image["Id"] not in needed and _last_used(engine, image) < time.time() - days * 86400
+        for tag in image["RepoTags"] or ()
+        if tag.startswith("geode-sandbox/task:")
+    ]
+    return remove_images(engine, old)
+
+
+def remove_old_setups(engine: Engine, owner: str, needed: Collection[str], days: float) -> int:
+    """The results of `--setup` that no session needs. They are made again when next wanted."""
+    old = [
+        image["Id"]
+        for image in engine.api.images(filters={"label": f"{OWNER_LABEL}={setup_owner(owner)}"})
+        if image["Id"] not in needed and _last_used(engine, image) <= time.time() - days * 86400
+    ]
+    return sum(_try(engine.api.remove_image, image) for image in old)
+
+
+def mark_used(engine: Engine, image: str, name: str) -> None:
+    """The engine notes when an image was last tagged, even with a name that it already has."""
+    repository, _, tag = name.partition(":")
+    engine.api.tag(image, repository, tag)
+
+
+def _last_used(engine: Engine, image: dict[str, Any]) -> float:
+    details = engine.api.inspect_image(image["Id"])  # type: ignore[no-untyped-call]
+    tagged = (details.get("Metadata") or {}).get("LastTagTime")
+    return max(float(image["Created"]), datetime.fromisoformat(tagged).timestamp() if tagged else 0)
+
+
+def setup_owner(owner: str) -> str:
+    """Unlike a copy, such an image outlives the sessions that use it."""
+    return f"{owner}-setup"
+
+
+def remove_unused_volumes(engine: Engine, owner: str, days: float) -> int:
+    """Workspaces whose containers were removed by hand, and other versions' toolboxes.
+
+    A recent toolbox is left, since its version may have just filled it for its next container.
+    """
+    old = [
+        volume
+        for volume in _unused_volumes(engine, TOOLBOX_LABEL)
+        if volume["Name"] != toolbox_name()
+        if datetime.fromisoformat(volume["CreatedAt"]).timestamp() < time.time() - days * 86400
+    ]
+    volumes = [*old, *_unused_volumes(engine, f"{OWNER_LABEL}={owner}")]
+    return sum(_try(engine.api.remove_volume, volume["Name"]) for volume in volumes)
+
+
+def _unused_volumes(engine: Engine, label: str) -> list[dict[str, Any]]:
+    return engine.api.volumes({"label": label, "dangling": True})["Volumes"] or []
+
+
+def _labelled(owner: str, session: str | None = None) -> dict[str, Any]:
+    return {"label": [f"{OWNER_LABEL}={owner}", SESSION_LABEL + (f"={session}" if session else "")]}
+
+
+def _try(remove: Callable[[str], object], name: str) -> bool:
+    try:
+        remove(name)
+    except APIError as error:
+        # Docker's words, with a 500, for an image that another process is removing.
+        is_going = "unrecognized image ID" in str(error.explanation)
+        if error.status_code not in _IN_USE_OR_GONE and not is_going:
+            raise
+        return False
+    return True

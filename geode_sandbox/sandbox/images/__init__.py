@@ -1,0 +1,1 @@
+"""Finding, building and delivering images, and the toolbox volume."""

@@ -1,0 +1,54 @@
+"""Lets one process at a time build an image, so that concurrent first uses build it once."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from geode_sandbox.core.errors import StorageError
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.images.programs import POLL_SECONDS, stop_if_abandoned
+
+
+@contextlib.contextmanager
+def build_lock(tag: str, report: Report) -> Iterator[None]:
+    descriptor = _open_own(lock_path(tag))
+    try:
+        while not _take(descriptor):
+            report(f"Waiting for another build of {tag}")
+            stop_if_abandoned()
+            time.sleep(POLL_SECONDS)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def lock_path(tag: str) -> Path:
+    """Not in the state folder: images belong to the engine, which all such folders share."""
+    digest = hashlib.sha256(tag.encode()).hexdigest()[:16]
+    return Path(tempfile.gettempdir(), f"geode-sandbox-{os.geteuid()}-{digest}.lock")
+
+
+def _open_own(path: Path) -> int:
+    """Anyone may have got to this name first, with a symlink, a FIFO or a lock of their own."""
+    remedy = "Remove it, or set TMPDIR to a folder of your own."
+    try:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    except OSError as error:
+        raise StorageError(f"Cannot open the lock {path}: {error.strerror}. {remedy}") from error
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise StorageError(f"The lock {path} belongs to another user. {remedy}")
+    return descriptor
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

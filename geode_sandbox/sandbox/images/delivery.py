@@ -1,0 +1,44 @@
+"""Takes images from this machine's engine to where others can pull them. Every function blocks."""
+
+from geode_sandbox.core.progress import Report
+from geode_sandbox.sandbox.docker.engine import Engine, failure
+from geode_sandbox.sandbox.images.build_lock import build_lock
+from geode_sandbox.sandbox.images.finding import Image
+from geode_sandbox.sandbox.images.programs import ProgramFailed, run_program
+
+OUR_PREFIX = "geode-sandbox/"
+"""Of the images that we build. No registry has them under it."""
+
+
+def name_in(repository: str | None, tag: str) -> str:
+    """The name there of one of our `geode-sandbox/NAME:HASH`."""
+    return f"{repository}/{tag.partition('/')[2]}" if repository else tag
+
+
+def push(engine: Engine, source: str, name: str, report: Report) -> None:
+    summary = f"Pushing {name} failed. Check the name, and `docker login`"
+    docker(engine, report, summary, "tag", source, name)
+    try:
+        docker(engine, report, summary, "push", name)
+    finally:
+        if name != source:
+            engine.api.remove_image(name)
+
+
+def deliver(engine: Engine, image: Image, repository: str | None, report: Report) -> str:
+    """A name by which a node can find it. With no repository, the node must have it already."""
+    details = engine.api.inspect_image(image.id)  # type: ignore[no-untyped-call]
+    was_pulled = details.get("RepoDigests") and not image.name.startswith(OUR_PREFIX)
+    if was_pulled or not repository:
+        return image.name
+    name = f"{repository}/task:{image.id.removeprefix('sha256:')[:32]}"
+    with build_lock(name, report):
+        push(engine, image.id, name, report)
+    return name
+
+
+def docker(engine: Engine, report: Report, summary: str, *arguments: str) -> None:
+    try:
+        run_program(engine.command(*arguments), report)
+    except ProgramFailed as error:
+        raise failure(summary, str(error)) from error

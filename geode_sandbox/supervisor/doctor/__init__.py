@@ -1,0 +1,1 @@
+"""`doctor`: what it checks on the host, and what it proves in a container."""

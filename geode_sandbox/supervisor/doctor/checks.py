@@ -1,0 +1,171 @@
+"""`doctor`: checks of the host, and then of a real session."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from geode_sandbox.config.folders import config_folder
+from geode_sandbox.config.policy import Policy
+from geode_sandbox.config.settings import load_settings
+from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.events import Event, Observer, Working, reporter
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.models.providers import PROVIDERS
+from geode_sandbox.sandbox.docker.confinement import has_quota, limits
+from geode_sandbox.sandbox.docker.engine import Engine, connect
+from geode_sandbox.sandbox.images.finding import built_image, find_image
+from geode_sandbox.sandbox.images.recipe import TOOLBOX
+from geode_sandbox.store.sessions import new_id
+from geode_sandbox.store.state import open_state
+from geode_sandbox.supervisor import lifecycle
+from geode_sandbox.supervisor.doctor.findings import Finding, free_space, size
+from geode_sandbox.supervisor.doctor.promises import Trial
+from geode_sandbox.supervisor.options import choose_options, choose_policy
+from geode_sandbox.supervisor.session_secrets import opened_secrets
+from geode_sandbox.supervisor.stored.housekeeping import forget
+from geode_sandbox.supervisor.stored.records import Records
+from geode_sandbox.supervisor.watchers import Watchers
+
+_INOTIFY = Path("/proc/sys/fs/inotify")
+_USUAL_INSTANCES, _USUAL_QUEUE = 128, 16384
+
+
+async def examine(image: str | None, policy_name: str | None, emit: Observer) -> list[Finding]:
+    findings: list[Finding] = []
+    policy = engine = None
+    with _failing("config", findings):
+        settings, policy = load_settings(), choose_policy(policy_name)
+        path = config_folder() / "config.toml"
+        source = path if path.exists() else f"no {path}, so the defaults"
+        detail = f"{source}; policy {settings.policy if policy_name is None else policy_name}"
+        findings.append(Finding("config", "ok", detail))
+        if settings.backend != "docker":
+            detail = f"{settings.backend}, but these checks are of this machine's engine"
+            remedy = "`geode-sandbox exec -- true` tries the login, the images and the network."
+            findings.append(Finding("backend", "note", detail, remedy))
+    with _failing("state folder", findings):
+        findings += _state(policy or Policy())
+    findings.append(_keys())
+    with _failing("engine", findings):
+        engine = await in_thread(connect)
+        findings.append(await engine.run(_engine, engine))
+    if policy and engine:
+        with _failing("limits", findings):
+            findings.append(await engine.run(_limits, engine, policy))
+        findings.append(_inotify(policy))
+        with _failing("images", findings):
+            image = settings.image if image is None else image
+            await engine.run(find_image, engine, image, reporter(emit))
+            await engine.run(built_image, engine, TOOLBOX, reporter(emit))
+            findings.append(Finding("images", "ok", f"{image} and the toolbox are in the engine"))
+    if policy is None or any(each.status == "failed" for each in findings):
+        return [*findings, Finding("container", "skipped", "mend what failed above first")]
+    with _failing("container", findings):
+        await _try_a_session(image, policy, emit, findings)
+    return findings
+
+
+@contextmanager
+def _failing(name: str, findings: list[Finding]) -> Iterator[None]:
+    """Our errors give the cause in their first sentence, and the remedy after it."""
+    try:
+        yield
+    except GeodeError as error:
+        cause, _, remedy = str(error).partition(". ")
+        findings.append(Finding(name, "failed", cause, remedy or "Mend that, then try again."))
+
+
+def _state(policy: Policy) -> list[Finding]:
+    state = open_state()
+    state.databases()
+    free, remedy = shutil.disk_usage(state.folder).free, "Free some space, or run `gc`."
+    return [
+        Finding("state folder", "ok", str(state.folder)),
+        free_space("space for records", free, policy.workspace.max_stored, remedy),
+    ]
+
+
+def _keys() -> Finding:
+    names = [provider.key_variable for provider in PROVIDERS.values()]
+    present = [name for name in names if os.environ.get(name, "").strip()]
+    absent = ", ".join(name for name in names if name not in present) or "none"
+    if present:
+        return Finding("provider keys", "ok", f"set: {', '.join(present)}; not set: {absent}")
+    remedy = "`run` needs one, unless the model is local/NAME or replay/FILE."
+    return Finding("provider keys", "note", f"not set: {absent}", remedy)
+
+
+def _engine(engine: Engine) -> Finding:
+    facts = engine.facts
+    is_rootless = facts.get("Rootless") or "name=rootless" in (facts.get("SecurityOptions") or ())
+    rootless = ", rootless" if is_rootless else ""
+    detail = f"{engine.name} {facts['ServerVersion']} at {engine.socket_path}{rootless}"
+    if not shutil.which("docker"):
+        remedy = "Install it: it builds and pulls images, and fills the toolbox."
+        return Finding("engine", "failed", f"{detail}, but no `docker` command", remedy)
+    return Finding("engine", "ok", detail)
+
+
+def _limits(engine: Engine, policy: Policy) -> Finding:
+    wanted = limits(engine, policy.container)
+    quota = "a quota, if the driver grants one, and " * has_quota(engine.facts)
+    detail = (
+        f"memory {size(wanted['mem_limit'])}, CPUs {wanted['nano_cpus'] / 10**9:g}, processes "
+        f"{wanted['pids_limit']}, disk {size(policy.container.disk)} (by {quota}a watch)"
+    )
+    return Finding("limits", "ok", detail)
+
+
+def _inotify(policy: Policy) -> Finding:
+    wanted = {
+        "max_user_instances": _USUAL_INSTANCES,
+        "max_user_watches": policy.container.watches,
+        "max_queued_events": _USUAL_QUEUE,
+    }
+    try:
+        found = {name: int((_INOTIFY / name).read_text()) for name in wanted}
+    except OSError:
+        return Finding("inotify", "skipped", "fs.inotify.* is set in the engine's own machine")
+    detail = ", ".join(f"fs.inotify.{name} = {value}" for name, value in found.items())
+    if low := [f"fs.inotify.{name}={most}" for name, most in wanted.items() if found[name] < most]:
+        remedy = f"Past these, receipts need scans, which are slower: `sysctl -w {' '.join(low)}`."
+        return Finding("inotify", "note", detail, remedy)
+    return Finding("inotify", "ok", detail)
+
+
+async def _try_a_session(
+    image: str | None, policy: Policy, emit: Observer, findings: list[Finding]
+) -> None:
+    def observe(event: Event) -> None:
+        if isinstance(event, Working):
+            emit(event)
+
+    # The probes need a shell, whatever tools the policy gives to a model.
+    policy = policy.overridden({"tools": {"allow": ["bash"], "ask": [], "deny": []}})
+    name, options = new_id(None), choose_options(image=image, title="doctor", backend="docker")
+    try:
+        with _decoy_keys() as keys:
+            async with lifecycle.start(name, None, options, policy, Watchers(None, observe)) as w:
+                secrets = opened_secrets(policy, w.records.record.secrets)
+                keys |= {secret.name: secret.value for secret in secrets}
+                findings.append(Finding("container", "ok", "it started, and its guest answers"))
+                async for finding in Trial(w, policy, keys).findings():
+                    findings.append(finding)
+    finally:
+        with suppress(UsageError):  # One that never started is forgotten already.
+            forget(Records.find(name))
+
+
+@contextmanager
+def _decoy_keys() -> Iterator[dict[str, str]]:
+    """Every provider's key, with a made-up one where there is none, so that a leak can show."""
+    names = [provider.key_variable for provider in PROVIDERS.values()]
+    decoys = {name: f"decoy-{os.urandom(12).hex()}" for name in names if name not in os.environ}
+    os.environ.update(decoys)
+    try:
+        yield {name: os.environ[name].strip() for name in names}
+    finally:
+        for name in decoys:
+            del os.environ[name]

@@ -1,0 +1,1 @@
+"""A command's side of a session that the daemon runs."""

@@ -1,0 +1,168 @@
+"""`undo`: what must be written to put the workspace back as it was just after a receipt."""
+
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+
+from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, net_changes
+from geode_sandbox.core.receipts import Receipt
+from geode_sandbox.core.text import counted, one_line
+from geode_sandbox.guest.places import parent, within
+from geode_sandbox.sandbox.index import Index
+from geode_sandbox.store.blobs import Blobs
+from geode_sandbox.store.receipts import ReceiptLog
+from geode_sandbox.supervisor.stored.records import same_file
+
+Wanted = Mapping[str, Entry | None]
+
+
+class Restoration:
+    def __init__(self, log: ReceiptLog, number: int, index: Index) -> None:
+        """`index` is of the container that is to be written, which may be a fork's."""
+        since = net_changes(log.changes(after=number))
+        self._index = index
+        self._others = [change for change in since if not _is_undone(change)]
+        self._wanted = {change.path: change.before for change in since if _is_undone(change)}
+        self._lost = {p: e for p, e in self._wanted.items() if e and e.is_file and not e.stored}
+        self._only_copies = self._spare(self._find_only_copies())
+        self._occupied = self._spare(self._find_occupied_folders())
+
+    def check_content(self, blobs: Blobs) -> None:
+        """A damaged store must be found before any file is overwritten from it."""
+        for digest in {e.digest for e in self._wanted.values() if e and e.is_file and e.stored}:
+            blobs.read(digest)
+
+    def items(self, blobs: Blobs) -> Iterator[Item]:
+        return items_for(self._wanted, self._index, blobs)
+
+    def account(self, receipt: Receipt) -> None:
+        """Say on the receipt what is not as it was then, so that the model hears of it too."""
+        missed = self._missed({change.path: change.after for change in receipt.changes})
+        receipt.notes += [*self._left_alone(), *missed]
+        if missed and receipt.outcome == "ok":
+            receipt.outcome = "failed"
+
+    def _left_alone(self) -> list[str]:
+        inside = [each for each in self._others if within(each.path, WORKSPACE)]
+        groups = {
+            "as ignored": {self._topmost_ignored(each) for each in inside},
+            "as no other copy exists": self._only_copies,
+            "as it holds files that stay": {f"{path}/" for path in self._occupied},
+            "outside the workspace": {
+                _name(each) for each in self._others if not within(each.path, WORKSPACE)
+            },
+        }
+        return [f"Left alone, {why}: {listed(_tops(g))}" for why, g in groups.items() if g]
+
+    def _missed(self, written: Wanted) -> list[str]:
+        """The index learns what was written only once the receipt is stored."""
+        paths = [
+            path
+            for path, entry in self._wanted.items()
+            if not same_file(entry, written.get(path, self._index.get(path)))
+        ]
+        groups = {
+            ", as its content was not stored": [path for path in paths if path in self._lost],
+            "": [path for path in paths if path not in self._lost],
+        }
+        return [f"Not restored{why}: {listed(g, 20)}" for why, g in groups.items() if g]
+
+    def _find_only_copies(self) -> set[str]:
+        """Removing the new name of a file that cannot be put back would destroy it."""
+        lost = {(entry.size, entry.digest) for entry in self._lost.values()}
+        now = ((path, self._index.get(path)) for path in self._wanted if path not in self._lost)
+        return {path for path, e in now if e and e.is_file and (e.size, e.digest) in lost}
+
+    def _find_occupied_folders(self) -> set[str]:
+        return {
+            path
+            for path, entry in self._wanted.items()
+            if entry is None
+            if any(below not in self._wanted for below, _ in self._index.below(path))
+        }
+
+    def _spare(self, paths: set[str]) -> set[str]:
+        for path in paths:
+            del self._wanted[path]
+        return paths
+
+    def _topmost_ignored(self, change: Change) -> str:
+        name, folder = _name(change), change.path
+        while (folder := parent(folder)) != WORKSPACE:
+            if (entry := self._index.get(folder)) and not entry.tracked:
+                name = f"{folder}/"
+        return name
+
+
+def shortfalls(notes: list[str]) -> list[str]:
+    """Those of an undo's notes that say what it did not put back."""
+    return [note for note in notes if note.startswith(("Left alone", "Not restored"))]
+
+
+def before_last_change(log: ReceiptLog) -> int:
+    numbers = [each.number for each in log.with_changes() if any(map(_is_undone, each.changes))]
+    if not numbers:
+        raise UsageError("The session has not changed the workspace, so there is nothing to undo.")
+    return numbers[-1] - 1
+
+
+def items_for(wanted: Wanted, index: Index, blobs: Blobs) -> Iterator[Item]:
+    wanted = {path: entry for path, entry in wanted.items() if _can_be_made(entry)}
+    # A read-only folder on the way must be opened first, and gets its mode back at the end.
+    for path in sorted(_folders_above(wanted)):
+        if (now := index.get(path)) and now.is_folder:
+            yield _item(path, now, blobs)
+    for path, entry in sorted(wanted.items(), reverse=True):
+        if entry is None:
+            yield _item(path, Entry(0), blobs)
+    for path, entry in sorted(wanted.items()):
+        if entry is not None:
+            yield _item(path, entry, blobs)
+
+
+def not_restored(wanted: Wanted, index: Index) -> list[str]:
+    return [path for path, entry in wanted.items() if not same_file(entry, index.get(path))]
+
+
+def listed(paths: list[str], limit: int = 5) -> str:
+    names = [one_line(path.removeprefix(f"{WORKSPACE}/"), 80) for path in paths[:limit]]
+    more = f" and {counted(len(paths) - limit, 'other')}" if len(paths) > limit else ""
+    return ", ".join(names) + more
+
+
+def _is_undone(change: Change) -> bool:
+    return change.is_tracked or change.path == WORKSPACE
+
+
+def _name(change: Change) -> str:
+    entry = change.after or change.before
+    return f"{change.path}/" if entry and entry.is_folder else change.path
+
+
+def _tops(names: Iterable[str]) -> list[str]:
+    """A folder, whose name ends in a slash, stands for all that is in it."""
+    tops: list[str] = []
+    for name in sorted(names):
+        if not (tops and tops[-1].endswith("/") and name.startswith(tops[-1])):
+            tops.append(name)
+    return tops
+
+
+def _can_be_made(entry: Entry | None) -> bool:
+    if entry is None or entry.is_folder or entry.is_link or stat.S_ISFIFO(entry.mode):
+        return True
+    return entry.stored
+
+
+def _folders_above(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := parent(path)) not in folders and within(path, WORKSPACE):
+            folders.add(path)
+    return folders
+
+
+def _item(path: str, entry: Entry, blobs: Blobs) -> Item:
+    content = blobs.source(entry.digest) if entry.is_file else entry.target
+    # With no time given, the file gets the present one, so that build tools see the change.
+    return Item(path[len(WORKSPACE) + 1 :], entry.mode, entry.size, 0, content)
