@@ -1,7 +1,9 @@
 """The pod that a policy gives, what a status means, and bad input. The API server is a mock."""
 
+import base64
 import json
 import socket
+import ssl
 import threading
 import tomllib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -9,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from kubernetes_asyncio.client.rest import RESTClientObject
 
 from geode_sandbox import Session
 from geode_sandbox.config.kubernetes import KubernetesSettings
@@ -26,10 +29,12 @@ def pod_for(policy, session="abc", network="close"):
     return manifest("name", blueprint, KubernetesSettings(), "geode-sandbox/guest:1", network, [])
 
 
-def kubeconfig(path, server, context="here"):
+def kubeconfig(path, server, context="here", user=None):
+    chosen = {"cluster": context, "user": context, "namespace": "ours"}
     config = {
         "current-context": context,
-        "contexts": [{"name": context, "context": {"cluster": context, "namespace": "ours"}}],
+        "contexts": [{"name": context, "context": chosen}],
+        "users": [{"name": context, "user": user or {}}],
         "clusters": [{"name": context, "cluster": {"server": server}}],
     }
     path.write_text(json.dumps(config))
@@ -150,6 +155,27 @@ async def test_a_missing_or_broken_kubeconfig(home, tmp_path, monkeypatch, conte
     if content is not None:
         path.write_text(content)
     assert remedy in (said := await failure()) and "hidden" not in said
+
+
+async def test_an_expired_oidc_token_is_left_for_kubectl_to_renew(home, tmp_path, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"https://127.0.0.1:{closed.getsockname()[1]}"
+        claims = base64.b64encode(b'{"exp": 100}').decode()
+        config = {"id-token": f"a.{claims}.c", "refresh-token": "r", "idp-issuer-url": address}
+        user = {"auth-provider": {"name": "oidc", "config": config}}
+        monkeypatch.setenv("KUBECONFIG", kubeconfig(tmp_path / "kubeconfig", address, user=user))
+        assert "its OIDC token has expired" in await failure()
+
+
+async def test_a_certificate_is_checked_as_by_kubectl_on_any_python(tmp_path, monkeypatch):
+    context = ssl.create_default_context()
+    context.verify_flags |= ssl.VERIFY_X509_STRICT  # As from Python 3.13.
+    monkeypatch.setattr(ssl, "create_default_context", lambda cafile: context)
+    monkeypatch.setenv("KUBECONFIG", kubeconfig(tmp_path / "kubeconfig", "https://a.invalid"))
+    await RESTClientObject((await log_in(None)).configuration).close()
+    assert (context.verify_mode, context.check_hostname) == (ssl.CERT_REQUIRED, True)
+    assert ssl.VERIFY_X509_STRICT not in context.verify_flags
 
 
 async def test_a_cluster_that_is_down(home, tmp_path, monkeypatch):

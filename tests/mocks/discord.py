@@ -36,6 +36,7 @@ class MockDiscord(MockMessenger):
     def __init__(self):
         super().__init__()
         self.allows_content = True
+        self._nonces = set()
         self._parents, self._sent, self._socket = {}, [], None
 
     @property
@@ -75,6 +76,11 @@ class MockDiscord(MockMessenger):
         in_thread = where in self._parents
         return Post(self._parents[where], where, text) if in_thread else Post(where, None, text)
 
+    def keep(self, post, body):
+        if not (body.get("enforce_nonce") and body["nonce"] in self._nonces):
+            self._nonces.add(body["nonce"])
+            super().keep(post, body)
+
     def acceptance(self, post):
         return _json(self.event("1", *post[:2], _US["id"], post.text, True, False))
 
@@ -90,7 +96,8 @@ class MockDiscord(MockMessenger):
             return _json({"code": 0, "message": "401: Unauthorized"}, 401)
         path = request.match_info["path"]
         if request.method == "POST":
-            return self.take_post(await request.json() | {"channel": path.split("/")[1]})
+            body = await request.json() | {"channel": path.split("/")[1]}
+            return await self.answer_post(request, body)
         application = dict.fromkeys(("name", "description", "verify_key"), "")
         application |= {"id": "30", "icon": None, "owner": _user("40")}
         application |= {"bot_public": False, "bot_require_code_grant": False}

@@ -31,6 +31,8 @@ class MockMessenger(MockServer):
         super().__init__()
         self.posts = []
         self.limits_next = self.is_down = False
+        self.cuts_next = False
+        """The next post is taken, and its connection is then cut with no answer."""
         self.times_limited = self.times_connected = 0
         self.closed_channels = set()
         self.open_connections = set()
@@ -72,6 +74,16 @@ class MockMessenger(MockServer):
         await web.TCPSite(self._runner, "127.0.0.1", 0).start()
         self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
 
+    async def answer_post(self, request, body):
+        reply = self.take_post(body)
+        if self.cuts_next:
+            self.cuts_next = False
+            request.transport.abort()
+        return reply
+
+    def keep(self, post, body):
+        self.posts.append(post)
+
     def take_post(self, body):
         """`refusals` also gets what a service would take, and then ping someone or fetch a link."""
         if self.is_down:
@@ -89,5 +101,5 @@ class MockMessenger(MockServer):
             self.limits_next, self.times_limited = False, self.times_limited + 1
             self._not_before[post[:2]] = time.monotonic() + self.pause - 0.01
             return self.rate_limit()
-        self.posts.append(post)
+        self.keep(post, body)
         return self.acceptance(post)

@@ -2,6 +2,7 @@
 
 import html
 import re
+import time
 from contextlib import suppress
 
 from aiohttp import web
@@ -19,6 +20,9 @@ class MockSlack(MockMessenger):
     def __init__(self):
         super().__init__()
         self.unacknowledged = {}
+        self.errors = {}
+        """By method, what its next call fails with."""
+        self._history = []
         self._socket = None
 
     @property
@@ -35,7 +39,7 @@ class MockSlack(MockMessenger):
         return f"1700000000.{next(self._numbers)}00"
 
     def routes(self):
-        return [web.post("/{method}", self._call), web.get("/link", self._link)]
+        return [web.get("/link", self._link), web.route("*", "/{method}", self._call)]
 
     def event(self, number, channel, thread, sender, text, bot, mention):
         text = f"<@{_US}> " * mention + html.escape(text, quote=False)
@@ -59,6 +63,22 @@ class MockSlack(MockMessenger):
         require(body["unfurl_links"] is body["unfurl_media"] is False, "it would fetch links")
         return Post(body["channel"], body.get("thread_ts"), html.unescape(text))
 
+    def keep(self, post, body):
+        self._history.append((post[:2], time.time(), body.get("metadata")))
+        super().keep(post, body)
+
+    def _page(self, query):
+        """Of one message, since Slack may give fewer than were asked for."""
+        shown, at = query.get("include_all_metadata") in ("1", "true"), int(query.get("cursor", 0))
+        found = [
+            {"ts": f"{ts:.6f}"} | ({"metadata": metadata} if shown and metadata else {})
+            for place, ts, metadata in self._history
+            if place == (query["channel"], query.get("ts")) and ts > float(query.get("oldest", 0))
+        ]
+        more = {"next_cursor": str(at + 1) if found[at + 1 :] else ""}
+        page = {"ok": True, "messages": found[at : at + 1], "response_metadata": more}
+        return web.json_response(page)
+
     def acceptance(self, post):
         return web.json_response({"ok": True, "channel": post.channel, "ts": "1700000002.000100"})
 
@@ -74,8 +94,12 @@ class MockSlack(MockMessenger):
         token = APP_TOKEN if method == "apps.connections.open" else BOT_TOKEN
         if request.headers.get("Authorization") != f"Bearer {token}":
             return self.refusal("invalid_auth")
+        if method in self.errors:
+            return self.refusal(self.errors.pop(method))
         if method == "chat.postMessage":
-            return self.take_post(await request.json())
+            return await self.answer_post(request, await request.json())
+        if method in ("conversations.replies", "conversations.history"):
+            return self._page(request.query)
         link = f"{self.url.replace('http', 'ws')}/link"
         replies = {"auth.test": {"user_id": _US}, "apps.connections.open": {"url": link}}
         return web.json_response({"ok": True, **replies[method]})

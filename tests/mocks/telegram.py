@@ -85,7 +85,7 @@ class MockTelegram(MockMessenger):
         method, body = request.match_info["method"], await request.post()
         if method == "getUpdates":
             return await self._updates(request, int(body.get("offset", 0)), int(body["timeout"]))
-        return _result(_US) if method == "getMe" else self.take_post(body)
+        return _result(_US) if method == "getMe" else await self.answer_post(request, body)
 
     async def _updates(self, request, offset, timeout):
         if self.has_webhook:

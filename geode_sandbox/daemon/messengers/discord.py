@@ -1,6 +1,5 @@
 """Discord, over its gateway."""
 
-import hashlib
 import re
 from collections.abc import Callable
 
@@ -9,9 +8,11 @@ import yarl
 from discord.gateway import DiscordWebSocket
 from discord.http import Route
 
+from geode_sandbox.core.proxies import proxy_for
 from geode_sandbox.daemon.messengers.platform import (
     Message,
     Place,
+    Post,
     Receive,
     Rejected,
     Undeliverable,
@@ -58,16 +59,17 @@ class Discord:
         finally:
             self._client = None
 
-    async def send(self, place: Place, text: str, key: str) -> None:
+    async def send(self, post: Post) -> None:
         """The library waits out a rate limit. Discord drops a second post with the same nonce."""
         if self._client is None:
             raise ConnectionError("Discord is not connected")
+        where = int(post.place.thread or post.place.channel)
         try:
-            await self._client.get_partial_messageable(int(place.thread or place.channel)).send(
-                _unmasked(text),
+            await self._client.get_partial_messageable(where).send(
+                _unmasked(post.text),
                 allowed_mentions=discord.AllowedMentions.none(),
                 suppress_embeds=True,
-                nonce=hashlib.sha256(key.encode()).hexdigest()[:25],
+                nonce=post.key,
             )
         except discord.HTTPException as error:
             if error.status in (400, 403, 404):
@@ -84,7 +86,7 @@ class _Client(discord.Client):
     def __init__(self, receive: Receive, connected: Callable[[], None]) -> None:
         # `guilds` tells it each thread's channel.
         intents = discord.Intents(guilds=True, messages=True, message_content=True)
-        super().__init__(intents=intents, max_messages=None)
+        super().__init__(intents=intents, max_messages=None, proxy=proxy_for(Route.BASE))
         self._receive, self._connected = receive, connected
 
     async def on_connect(self) -> None:

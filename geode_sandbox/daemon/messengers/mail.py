@@ -35,6 +35,7 @@ class Taken(NamedTuple):
 
 class Letter(NamedTuple):
     key: str
+    at: float
     posts: list[str]
     sent: int
 
@@ -71,20 +72,21 @@ class Mail:
         rows = self._database.query("SELECT place FROM threads WHERE session = ?", session)
         return _place(rows[0][0]) if rows else None
 
-    def put(self, key: str, place: Place, posts: list[str]) -> None:
-        """A key that was put before changes nothing."""
-        self._database.query(
-            "INSERT OR IGNORE INTO outbox (key, at, place, posts) VALUES (?, ?, ?, ?)",
+    def put(self, key: str, place: Place, posts: list[str]) -> bool:
+        """False for a key that was put before, which changes nothing."""
+        added = self._database.query(
+            "INSERT OR IGNORE INTO outbox (key, at, place, posts) VALUES (?, ?, ?, ?) RETURNING 1",
             *(key, time.time(), json.dumps(place), seal(json.dumps(posts).encode())),
         )
+        return bool(added)
 
     def next_for(self, place: Place) -> Letter | None:
-        unsent = "SELECT key, posts, sent FROM outbox WHERE place = ? AND posts IS NOT NULL"
+        unsent = "SELECT key, at, posts, sent FROM outbox WHERE place = ? AND posts IS NOT NULL"
         rows = self._database.query(f"{unsent} ORDER BY rowid LIMIT 1", json.dumps(place))
         if not rows:
             return None
-        key, posts, sent = rows[0]
-        return Letter(key, json.loads(unseal(posts, "A stored reply")), sent)
+        key, at, posts, sent = rows[0]
+        return Letter(key, at, json.loads(unseal(posts, "A stored reply")), sent)
 
     def advance(self, letter: Letter, sent: int) -> None:
         self._database.query(

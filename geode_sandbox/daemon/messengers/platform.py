@@ -29,6 +29,16 @@ class Message(NamedTuple):
     mentions_us: bool
 
 
+class Post(NamedTuple):
+    place: Place
+    text: str
+    key: str
+    """The same at each try, in 25 characters."""
+    written_at: float
+    may_be_out: bool
+    """An earlier try got no answer, so the service may have taken it."""
+
+
 Receive = Callable[[Message], None]
 """Once it has returned, the message is on disk, and may be acknowledged."""
 
@@ -58,8 +68,8 @@ class Platform(Protocol):
     async def listen(self, receive: Receive, connected: Callable[[], None]) -> None:
         """Until it is cancelled, or the connection is past what the library can mend."""
 
-    async def send(self, place: Place, text: str, key: str) -> None:
-        """It must notify nobody and preview no link. A second try has the same `key`."""
+    async def send(self, post: Post) -> None:
+        """It must notify nobody and preview no link."""
 
 
 def utf16_size(text: str) -> int:

@@ -13,9 +13,11 @@ from slack_sdk.socket_mode.async_client import AsyncBaseSocketModeClient
 from slack_sdk.socket_mode.request import SocketModeRequest
 from slack_sdk.web.async_client import AsyncWebClient
 
+from geode_sandbox.core.proxies import proxy_for
 from geode_sandbox.daemon.messengers.platform import (
     Message,
     Place,
+    Post,
     RateLimited,
     Receive,
     Undeliverable,
@@ -26,17 +28,24 @@ _BAD_TOKEN = (
     *("invalid_auth", "not_authed", "account_inactive", "token_revoked", "token_expired"),
     *("not_allowed_token_type", "missing_scope"),
 )
-_PASSING = ("internal_error", "fatal_error", "service_unavailable", "request_timeout")
+_PASSING = (
+    *("internal_error", "fatal_error", "service_unavailable", "request_timeout"),
+    *("rate_limited", "ratelimited"),
+)
 _TYPED = (None, "thread_broadcast", "file_share")
 _LINK = re.compile(r"<((?:https?://|mailto:)[^|>]+)(?:\|([^>]*))?>")
 _PATIENCE_SECONDS = 30
+_CLOCK_ERROR_SECONDS = 600
 
 
 class Slack:
     limit = 4000
 
     def __init__(self, bot_token: str, app_token: str, url: str | None) -> None:
-        self._web = AsyncWebClient(bot_token, base_url=url or AsyncWebClient.BASE_URL)
+        url = url or AsyncWebClient.BASE_URL
+        # By itself, the library would post again after a drop, and would not heed NO_PROXY.
+        self._web = AsyncWebClient(bot_token, base_url=url, retry_handlers=[])
+        self._web.proxy = proxy_for(url)
         self._app_token = app_token
 
     def size(self, text: str) -> int:
@@ -53,7 +62,7 @@ class Slack:
                 raise bad_token("Slack", name, _code(error)) from error
             raise
         socket = SocketModeClient(self._app_token, web_client=self._web)
-        socket.wss_uri = address
+        socket.wss_uri, socket.proxy = address, proxy_for(address)
         socket.socket_mode_request_listeners.append(partial(_acknowledge, receive, us))
         try:
             # The library reconnects by itself, but would try one expired address for ever.
@@ -68,12 +77,16 @@ class Slack:
         finally:
             await socket.close()  # type: ignore[no-untyped-call]
 
-    async def send(self, place: Place, text: str, key: str) -> None:
+    async def send(self, post: Post) -> None:
+        mark = {"event_type": "geode_posted", "event_payload": {"key": post.key}}
         try:
+            if post.may_be_out and await self._has_post(post, mark):
+                return
             await self._web.chat_postMessage(
-                channel=place.channel,
-                thread_ts=place.thread or None,
-                text=_inert(text),
+                channel=post.place.channel,
+                thread_ts=post.place.thread or None,
+                text=_inert(post.text),
+                metadata=mark,
                 link_names=False,
                 unfurl_links=False,
                 unfurl_media=False,
@@ -84,6 +97,22 @@ class Slack:
             if _code(error) in ("", *_BAD_TOKEN, *_PASSING):
                 raise
             raise Undeliverable(f"Slack refused a post: {_code(error)}.") from error
+
+    async def _has_post(self, post: Post, mark: dict[str, Any]) -> bool:
+        """Where Slack will not say, it is better posted twice than never."""
+        _, channel, thread = post.place
+        read = partial(self._web.conversations_replies, ts=thread)
+        oldest = f"{post.written_at - _CLOCK_ERROR_SECONDS:.6f}"
+        try:
+            async for page in await (read if thread else self._web.conversations_history)(
+                channel=channel, oldest=oldest, include_all_metadata=True
+            ):
+                if any(message.get("metadata") == mark for message in page["messages"]):
+                    return True
+        except SlackApiError as error:
+            if _code(error) in ("", *_PASSING):
+                raise
+        return False
 
 
 async def _acknowledge(

@@ -13,6 +13,7 @@ from telegram.warnings import PTBDeprecationWarning
 from geode_sandbox.daemon.messengers.platform import (
     Message,
     Place,
+    Post,
     RateLimited,
     Receive,
     Rejected,
@@ -54,7 +55,9 @@ class Telegram:
         finally:
             self._bot = None
 
-    async def send(self, place: Place, text: str, key: str) -> None:
+    async def send(self, post: Post) -> None:
+        """A bot cannot read a chat or give a post a key, so one that may be out goes again."""
+        place, text = post.place, post.text
         if self._bot is None:
             raise ConnectionError("Telegram is not connected")
         try:

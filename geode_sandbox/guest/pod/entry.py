@@ -21,7 +21,7 @@ def enter(most_processes: int) -> None:
         if os.path.ismount(folder):
             os.chmod(folder, 0o755)  # An emptyDir starts writable by all.
     with suppress(OSError):
-        os.chmod(_TERMINATION_LOG, 0o600)  # It is a file of the node's, outside every limit.
+        os.chmod(_TERMINATION_LOG, 0o600)  # A file of the node's, which no disk limit counts.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     ceiling = resource.getrlimit(resource.RLIMIT_NPROC)[1]
     most = most_processes if ceiling < 0 else min(most_processes, ceiling)

@@ -3,16 +3,15 @@
 import asyncio
 import json
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 import aiohttp
 from kubernetes_asyncio.client.rest import RESTClientObject
 
 from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.core.proxies import proxy_for
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.kubernetes.login import Login, log_in
 
@@ -128,7 +127,7 @@ class Api:
         host, logins = str(configuration.host), (await configuration.auth_settings()).values()
         options = {
             "headers": {each["key"]: each["value"].strip() for each in logins},
-            "proxy": configuration.proxy or _proxy_for(host),
+            "proxy": configuration.proxy or proxy_for(host),
             "server_hostname": configuration.tls_server_name,
         }
         configuration.trust_env = False  # It would also add a login from .netrc.
@@ -146,14 +145,6 @@ class Api:
             raise _unreachable(host, str(cause) or "no answer") from error
         finally:
             await client.close()
-
-
-def _proxy_for(url: str) -> str | None:
-    host = urlsplit(url).hostname or ""
-    is_direct = host in ("localhost", "::1") or host.startswith("127.")
-    if is_direct or urllib.request.proxy_bypass(host):
-        return None
-    return urllib.request.getproxies().get("https")
 
 
 def _unreachable(host: str, why: str) -> Unreachable:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import yaml
 from kubernetes_asyncio.client import Configuration
-from kubernetes_asyncio.config import load_incluster_config, load_kube_config
+from kubernetes_asyncio.config import ConfigException, load_incluster_config
 from kubernetes_asyncio.config.incluster_config import SERVICE_TOKEN_FILENAME
+from kubernetes_asyncio.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.text import one_line
@@ -19,10 +20,19 @@ class Login(NamedTuple):
     namespace: str
 
 
+class _Loader(KubeConfigLoader):
+    async def _refresh_oidc(self, provider: object) -> None:
+        """The client would send the refresh token over unchecked TLS, and then lose the new one."""
+        raise ConfigException("its OIDC token has expired, and any kubectl command renews that")
+
+
 async def log_in(context: str | None) -> Login:
     named = os.environ.get("KUBECONFIG")
     wanted = [os.path.expanduser(each) for each in (named or "~/.kube/config").split(os.pathsep)]
     files, configuration = list(filter(os.path.exists, wanted)), Configuration()
+    # Python 3.13 refuses the certificates of many older clusters, which kubectl accepts. The chain
+    # and the server's name are still checked.
+    configuration.disable_strict_ssl_verification = True
     token = Path(SERVICE_TOKEN_FILENAME)
     if not files and (named or context or not token.exists()):
         raise UsageError(
@@ -34,7 +44,9 @@ async def log_in(context: str | None) -> Login:
             load_incluster_config(configuration)
             return Login(configuration, None, token.with_name("namespace").read_text().strip())
         context = context or _current_context(files)
-        loader = await load_kube_config(os.pathsep.join(files), context, configuration)
+        merged = KubeConfigMerger(os.pathsep.join(files)).config
+        loader = _Loader(merged, context, config_base_path=None)
+        await loader.load_and_set(configuration)
     except Exception as error:  # The client lets out whatever a file or a login plug-in causes.
         # A parser's message quotes the file, which holds keys.
         why = "it is not YAML" if isinstance(error, yaml.YAMLError) else one_line(str(error), 300)

@@ -1,0 +1,102 @@
+"""Posts that get no answer, and proxies. Each service's real library meets a mock of it."""
+
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
+
+from geode_sandbox.core.redaction import Redactor
+from geode_sandbox.daemon.messengers.connecting import listening, load_platform
+from geode_sandbox.daemon.messengers.mail import Mail
+from geode_sandbox.daemon.messengers.outbox import Outbox
+from geode_sandbox.daemon.messengers.platform import Place
+from geode_sandbox.store.state import open_state
+from tests.mocks.discord import MockDiscord
+from tests.mocks.slack import MockSlack
+from tests.mocks.telegram import MockTelegram
+
+pytestmark = pytest.mark.usefixtures("home")
+
+
+@asynccontextmanager
+async def outbox_for(service, url=None):
+    platforms = {service.name: load_platform(service.name, service.env, url or service.url)}
+    async with listening(platforms, print):
+        yield (outbox := Outbox(Mail(open_state()), platforms, Redactor()))
+        await outbox.close()
+
+
+async def until(is_so):
+    async with asyncio.timeout(60):
+        while not is_so():
+            await asyncio.sleep(0.02)
+
+
+async def post(outbox, service, place, *texts):
+    for text in texts:
+        outbox.post(text, place, text)
+    await until(lambda: texts[-1] in texts_of(service))
+
+
+def place_on(service, thread=""):
+    return Place(service.name, service.channel(1), thread)
+
+
+def texts_of(service):
+    return [each.text for each in service.posts]
+
+
+@pytest.mark.parametrize(
+    ("kind", "thread", "times"),
+    [(MockSlack, "", 1), (MockSlack, "1.5", 1), (MockDiscord, "", 1), (MockTelegram, "", 2)],
+)
+async def test_a_post_whose_answer_is_lost_is_repeated_only_on_telegram(kind, thread, times):
+    with kind() as service:
+        async with outbox_for(service) as outbox:
+            await post(outbox, service, place := place_on(service, thread), "before")
+            await outbox.close()
+            service.cuts_next = True
+            await post(outbox, service, place, "cut", "after")
+    assert texts_of(service) == ["before", *["cut"] * times, "after"]
+
+
+@pytest.mark.parametrize("kind", [MockSlack, MockDiscord])
+async def test_a_post_that_was_out_before_a_crash_is_not_repeated(kind, monkeypatch):
+    with kind() as service:
+        with monkeypatch.context() as patch:
+            patch.setattr(Mail, "advance", lambda *_: asyncio.current_task().cancel())
+            async with outbox_for(service) as outbox:
+                await post(outbox, service, place_on(service), "out")
+        assert Mail(open_state()).places_with_post() == [place_on(service)]
+        async with outbox_for(service) as outbox:
+            await post(outbox, service, place_on(service), "out", "next")
+    assert texts_of(service) == ["out", "next"]
+
+
+async def test_slack_loses_no_post_to_a_limit_in_a_200_or_to_a_history_that_it_refuses():
+    with MockSlack() as service:
+        service.errors = {
+            "chat.postMessage": "rate_limited",
+            "conversations.history": "missing_scope",
+        }
+        async with outbox_for(service) as outbox:
+            await post(outbox, service, place_on(service), "limited", "next")
+    assert (texts_of(service), service.errors) == (["limited", "next"], {})
+
+
+async def test_discord_is_reached_through_the_machines_proxy(monkeypatch):
+    with MockDiscord() as service:  # It takes the requests that a proxy would get.
+        monkeypatch.setenv("https_proxy", service.url)
+        async with outbox_for(service, "http://discord.invalid") as outbox:
+            await post(outbox, service, place_on(service), "proxied")
+    assert texts_of(service) == ["proxied"]
+
+
+async def test_slack_passes_the_proxy_by_for_a_host_that_is_exempt(monkeypatch):
+    with MockSlack() as service, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("HTTPS_PROXY", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        async with outbox_for(service) as outbox:
+            await post(outbox, service, place_on(service), "direct")
+    assert service.times_connected == 1
