@@ -1,7 +1,9 @@
 """Run an AI agent on untrusted work, in a container, with a receipt for every change."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import sys
+
+TYPE_CHECKING = False  # Importing `typing` would put off the command's handling of Ctrl-C.
 
 if TYPE_CHECKING:
     from geode_sandbox.core.errors import GeodeError
@@ -42,9 +44,15 @@ _HOMES = {
     "tool": "tools.custom",
 }
 
+# A type checker that saw this would take any misspelt name for one of ours.
+if not TYPE_CHECKING:
 
-def __getattr__(name: str) -> Any:
-    """Each name is imported at first use, so that `--help` and `ls` start quickly."""
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    def __getattr__(name: str) -> object:
+        """Each name is imported at first use, so that `--help` and `ls` start quickly."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if sys.platform == "win32":
+            from geode_sandbox.core.errors import NEEDS_WSL
+
+            raise ImportError(NEEDS_WSL)
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import signal
+import stat
 from collections.abc import AsyncIterator, Coroutine
-from contextlib import suppress
 from typing import Any, TypeVar
 
 import typer
@@ -40,8 +40,9 @@ def drive(work: Coroutine[Any, Any, T]) -> T:
 
 async def read_input() -> bytes:
     """What stdin has next. Unlike a read in a thread, it can be cancelled."""
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    with suppress(PermissionError):  # A regular file cannot be polled, and is always ready.
+    loop, ready, mode = asyncio.get_running_loop(), asyncio.Event(), os.fstat(0).st_mode
+    # All else is always ready. Linux refuses to poll a file, and macOS never tells of its end.
+    if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) or os.isatty(0):
         loop.add_reader(0, ready.set)
         try:
             await ready.wait()

@@ -9,10 +9,27 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.errors import GeodeError, UsageError
+
+
+def session_ids() -> list[str]:
+    """For the shell's completion, which has no place to show an error."""
+    from geode_sandbox.store.sessions import Sessions
+    from geode_sandbox.store.state import open_state
+
+    try:
+        return [record.id for record in Sessions(open_state()).all()]
+    except GeodeError:
+        return []
+
 
 SessionName = Annotated[
-    str | None, Argument(metavar="[ID]", help="An id, or its start. Default: the latest session.")
+    str | None,
+    Argument(
+        metavar="[ID]",
+        help="An id, or its start. Default: the latest session.",
+        autocompletion=session_ids,
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON value on stdout, and nothing else.")]
 Repo = Annotated[

@@ -1,5 +1,10 @@
 """Errors that a user can act on. Each message names the cause and the remedy."""
 
+NEEDS_WSL = (
+    "geode-sandbox does not run on Windows itself. Install it inside WSL 2 (`wsl --install`), "
+    "and turn on Docker Desktop's WSL integration."
+)
+
 
 class GeodeError(Exception):
     """The root of our errors. The class says whose fault it is, and sets the exit code."""

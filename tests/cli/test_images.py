@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from typer.testing import CliRunner
 
-from geode_sandbox.cli.main import app
+from geode_sandbox.cli.app import app
 from geode_sandbox.core.errors import EngineError
 from geode_sandbox.sandbox.images import recipe, toolbox
 from tests.helpers import docker, gsb

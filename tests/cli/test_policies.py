@@ -3,7 +3,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from geode_sandbox.cli.main import app
+from geode_sandbox.cli.app import app
 from geode_sandbox.core.errors import UsageError
 from tests.helpers import gsb
 
