@@ -3,26 +3,27 @@
 import os
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import Change, Entry
-from geode_sandbox.sandbox.workspace.paths import fold, mode_at, parents, relative
+from geode_sandbox.sandbox.workspace.paths import Folders, fold, mode_at, parents, relative
 from geode_sandbox.sandbox.workspace.refusals import (
     CopyContent,
     copy_verified,
     host_entry,
-    obstacle,
     refuse,
     same_content,
     unsafe_paths,
 )
-from geode_sandbox.sandbox.workspace.selection import select
-from geode_sandbox.sandbox.workspace.transaction import Transaction, inherit_owner, set_owner
-
-__all__ = ["apply_changes", "select"]
+from geode_sandbox.sandbox.workspace.transaction import (
+    Transaction,
+    inherit_owner,
+    open_transaction,
+    set_owner,
+)
 
 _REMEDY = (
     "Move or restore those files and apply again, or name the other paths with --only. "
@@ -37,40 +38,46 @@ class _Step(NamedTuple):
     """What is there now, and makes way."""
 
 
-def apply_changes(root: Path, changes: Sequence[Change], copy_content: CopyContent) -> list[str]:
-    """Apply the changes, and give the relative paths that were written or removed."""
+@contextmanager
+def changing(root: Path, journals: Path) -> Iterator[Transaction]:
+    """The folder, to ourselves, and with no earlier `apply` left half done in it."""
     root = Path(os.path.realpath(root))
     if not os.path.isdir(root):
         raise UsageError(f"{root} is no longer a folder. Restore it, or use `diff` or `cp`.")
     try:
-        steps = _plan(root, changes)
-        _carry_out(root, steps, copy_content)
+        with open_transaction(root, journals) as transaction:
+            yield transaction
     except OSError as error:
         raise ApplyRefused(
             f"Nothing was applied, because {root} could not be changed: {error}. "
             "Check its free space and permissions, and apply again."
         ) from error
-    for step in steps:
-        if step.change.after is None:
-            _remove_empty_parents(root, step.path)
+
+
+def apply_changes(
+    transaction: Transaction, changes: Sequence[Change], copy_content: CopyContent
+) -> list[str]:
+    """Apply the changes, and give the relative paths that were written or removed."""
+    if steps := _plan(transaction.root, changes):
+        _carry_out(transaction, steps, copy_content)
     return sorted(step.path for step in steps)
 
 
 def _plan(root: Path, changes: Sequence[Change]) -> list[_Step]:
     """What is left to do, deletions first. Refuses if any of it is unsafe or would lose work."""
-    problems = unsafe_paths(root, changes)
+    problems, folders = unsafe_paths(root, changes), Folders(root)
     by_path = {relative(change.path): change for change in changes}
     removed: dict[str, str] = {}
     steps = []
     for path, change in sorted(by_path.items(), key=lambda item: item[1].after is not None):
         if path in problems:
             continue
-        host = host_entry(root, path)
+        host = host_entry(folders, path)
         if change.after is None and host and host.is_folder:
             continue
         if change.after and host and _is_other_spelling(root, path, removed):
             host = None
-        if problem := _blocked(root, path, by_path):
+        if problem := _blocked(folders, path, by_path):
             problems[path] = problem
         elif _is_done(change, host):
             continue
@@ -90,10 +97,10 @@ def _is_other_spelling(root: Path, path: str, removed: dict[str, str]) -> bool:
     return other is not None and os.path.samestat(os.lstat(root / path), os.lstat(root / other))
 
 
-def _blocked(root: Path, path: str, by_path: dict[str, Change]) -> str | None:
-    parent = obstacle(root, path)
+def _blocked(folders: Folders, path: str, by_path: dict[str, Change]) -> str | None:
+    parent = folders.obstacle(path)
     # A parent that is itself among the changes is judged as one of them.
-    if parent is None or parent in by_path or not (mode := mode_at(root / parent)):
+    if parent is None or parent in by_path or not (mode := mode_at(folders.root / parent)):
         return None
     if stat.S_ISLNK(mode):
         return f"passes through the symlink {parent!r}"
@@ -139,30 +146,27 @@ def _new_mode(change: Change, host: Entry) -> int:
     return (host.mode & ~lost | gained) & 0o777
 
 
-def _carry_out(root: Path, steps: list[_Step], copy_content: CopyContent) -> None:
-    with Transaction(root) as transaction:
-        staged = {}
-        for step in steps:
-            if after := step.change.after:
-                # On the file system of its final place, so that a rename can take it there.
-                nearest = (root / (obstacle(root, step.path) or step.path)).parent
-                staged[step.path] = transaction.spare(nearest)
-                _build(staged[step.path], step, after, copy_content)
-        # Fetching content can take long enough for a person to save a file.
-        edited = (step.path for step in steps if _was_touched(root, step))
-        refuse(dict.fromkeys(edited, "was changed here just now"), _REMEDY)
-        folders = {step.path for step in steps if step.host and step.host.is_folder}
-        for step in steps:
-            if step.host and folders.isdisjoint(parents(step.path)):
-                transaction.remove(step.path)
-        for path, spare in staged.items():
-            transaction.place(spare, path)
+def _carry_out(transaction: Transaction, steps: list[_Step], copy_content: CopyContent) -> None:
+    folders = {step.path for step in steps if step.host and step.host.is_folder}
+    outermost = (step for step in steps if folders.isdisjoint(parents(step.path)))
+    spares = transaction.plan(
+        removed=[step.path for step in outermost if step.host],
+        placed=[step.path for step in steps if step.change.after],
+    )
+    for step in steps:
+        if after := step.change.after:
+            _build(spares[step.path], step, after, copy_content)
+    transaction.prepare()
+    # Fetching content can take long enough for a person to save a file.
+    edited = (step.path for step in steps if _was_touched(transaction.root, step))
+    refuse(dict.fromkeys(edited, "was changed here just now"), _REMEDY)
+    transaction.commit()
 
 
-def _build(spare: Path, step: _Step, after: Entry, copy_content: CopyContent) -> None:
+def _build(spare: str, step: _Step, after: Entry, copy_content: CopyContent) -> None:
     host = step.host
     if after.is_link:
-        spare.symlink_to(after.target)
+        os.symlink(after.target, spare)
     else:
         kept_mode = _new_mode(step.change, host) if host and host.is_file else None
         # A file that its owner cannot read could be neither reviewed, committed nor applied again.
@@ -170,7 +174,7 @@ def _build(spare: Path, step: _Step, after: Entry, copy_content: CopyContent) ->
         with open(os.open(spare, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), "w+b") as file:
             copy_verified(step.change, copy_content, file)
         if kept_mode is not None:
-            spare.chmod(kept_mode)  # The umask is for new files only.
+            os.chmod(spare, kept_mode)  # The umask is for new files only.
     if host:
         set_owner(spare, host.uid, host.gid)
     else:
@@ -180,12 +184,5 @@ def _build(spare: Path, step: _Step, after: Entry, copy_content: CopyContent) ->
 def _was_touched(root: Path, step: _Step) -> bool:
     if step.host is None:
         return False
-    now = os.lstat(root / step.path)
+    now = os.lstat(f"{root}/{step.path}")
     return (now.st_size, now.st_ctime_ns) != (step.host.size, step.host.ctime_ns)
-
-
-def _remove_empty_parents(root: Path, path: str) -> None:
-    stop = obstacle(root, path)
-    with suppress(OSError):  # The first folder that is not empty ends it.
-        for folder in reversed(list(parents(stop or path))):
-            (root / folder).rmdir()

@@ -14,7 +14,13 @@ from pygit2.enums import FileMode
 from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.sandbox.workspace.patch import git_mode
-from geode_sandbox.sandbox.workspace.paths import find_work_tree, is_work_tree, parents, relative
+from geode_sandbox.sandbox.workspace.paths import (
+    Folders,
+    find_work_tree,
+    is_work_tree,
+    parents,
+    relative,
+)
 from geode_sandbox.sandbox.workspace.refusals import (
     CopyContent,
     copy_verified,
@@ -80,7 +86,7 @@ class _Draft:
 
     def __init__(self, git: pygit2.Repository, top: Path, root: Path) -> None:
         self._git = git
-        self._root = root
+        self._root, self._folders = root, Folders(root)
         self._lead = "" if root == top else root.relative_to(top).as_posix() + "/"
         self._head = None if git.head_is_unborn else git.head.peel(pygit2.Commit)
         self._index = pygit2.Index()
@@ -135,7 +141,7 @@ class _Draft:
             return same_content(entry, change.before) or same_content(entry, change.after)
 
         # Where HEAD differs but the folder does not, the session began from uncommitted work.
-        return not is_known(self._committed(path)) and not is_known(host_entry(self._root, path))
+        return not is_known(self._committed(path)) and not is_known(host_entry(self._folders, path))
 
     def _committed(self, path: str) -> Entry | None:
         entry = self._files.get(self._lead + path)

@@ -67,6 +67,25 @@ def mode_at(path: str | os.PathLike[str]) -> int:
         return 0
 
 
+class Folders:
+    """Which paths below a root are real folders. Each is looked at once."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._obstacles: dict[str, str | None] = {"": None}
+
+    def is_real(self, folder: str) -> bool:
+        return self.obstacle(f"{folder}/") is None
+
+    def obstacle(self, path: str) -> str | None:
+        """The outermost parent of the path that is not a real folder, if there is one."""
+        folder = path.rpartition("/")[0]
+        if folder not in self._obstacles:
+            unreal = (n for n in parents(path) if not stat.S_ISDIR(mode_at(f"{self.root}/{n}")))
+            self._obstacles[folder] = next(unreal, None)
+        return self._obstacles[folder]
+
+
 def git_settings_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")) / "git"
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import stat
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO
 from geode_sandbox.core.errors import ApplyRefused
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.sandbox.workspace.paths import (
+    Folders,
     enters_git,
     fold,
     git_config_files,
@@ -35,7 +35,7 @@ def refuse(problems: Mapping[str, str], remedy: str) -> None:
 def unsafe_paths(root: Path, changes: Sequence[Change]) -> dict[str, str]:
     """The paths that may not be changed, whatever they hold now, each with its reason."""
     written = {relative(change.path) for change in changes if change.after}
-    will_exist = {fold(name) for path in written for name in (*parents(path), path)}
+    will_exist = set(map(fold, {name for path in written for name in (*parents(path), path)}))
     config_files = {fold(os.path.realpath(file)) for file in git_config_files()}
 
     @cache
@@ -72,16 +72,12 @@ def unsafe_paths(root: Path, changes: Sequence[Change]) -> dict[str, str]:
     return {path: reason for path, after in found if (reason := problem(path, after))}
 
 
-def obstacle(root: Path, path: str) -> str | None:
-    """The outermost parent of the path that is not a real folder, if there is one."""
-    return next((name for name in parents(path) if not stat.S_ISDIR(mode_at(root / name))), None)
-
-
-def host_entry(root: Path, path: str) -> Entry | None:
+def host_entry(folders: Folders, path: str) -> Entry | None:
     """What the host has at a path, seen through no symlink."""
-    if obstacle(root, path) or not mode_at(root / path):
+    absolute = f"{folders.root}/{path}"
+    if folders.obstacle(path) or not mode_at(absolute):
         return None
-    found = os.lstat(root / path)
+    found = os.lstat(absolute)
     entry = Entry(
         found.st_mode,
         found.st_size,
@@ -91,10 +87,10 @@ def host_entry(root: Path, path: str) -> Entry | None:
         found.st_ctime_ns,
     )
     if entry.is_link:
-        return entry._replace(target=os.readlink(root / path))
+        return entry._replace(target=os.readlink(absolute))
     if entry.is_file:
-        with open(root / path, "rb") as file:
-            return entry._replace(digest=hashlib.file_digest(file, "sha256").hexdigest())
+        with open(absolute, "rb") as file:
+            return entry._replace(digest=_digest(file))
     return entry
 
 
@@ -110,11 +106,16 @@ def copy_verified(change: Change, copy_content: CopyContent, file: IO[bytes]) ->
     """Fill a file that is open for reading too. Content can come from a container that lies."""
     copy_content(change, file)
     file.seek(0)
-    digest = hashlib.sha256()
-    while block := file.read(2**20):
-        digest.update(block)
-    if not change.after or digest.hexdigest() != change.after.digest:
+    if not change.after or _digest(file) != change.after.digest:
         refuse(
             {relative(change.path): "does not have the content that its receipt recorded"},
             "Leave it out by naming the other paths with --only, and fetch it with `cp`.",
         )
+
+
+def _digest(file: IO[bytes]) -> str:
+    """`hashlib.file_digest` clears a buffer first, which costs more than a small file's hash."""
+    digest = hashlib.sha256()
+    while block := file.read(2**16):
+        digest.update(block)
+    return digest.hexdigest()

@@ -1,96 +1,210 @@
-"""Changing many files in a folder so that either all change or none does."""
+"""Changing many files in a folder so that either all change or none does.
 
+New content is built under spare names. Then what is in the way is renamed aside, and the spares
+are renamed into place. A journal says beforehand what will be done, so the same code can take it
+back after an error, a kill or a power cut.
+"""
+
+import fcntl
+import hashlib
+import json
 import os
 import shutil
 import stat
-from contextlib import ExitStack, suppress
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import TracebackType
-from typing import Self
+from typing import IO, Any
 
-from geode_sandbox.sandbox.workspace.paths import mode_at, parents, temporary_name
+from geode_sandbox.sandbox.workspace.paths import Folders, mode_at, parents, temporary_name
+
+# Its input ends when we do, however that comes about. It starts Python only if there is work left.
+_GUARD = 'read -r _; test -s "$1" && exec "$0" -P -m "$2" "$1"'
+# A disk takes about as long for many flushes at once as for one.
+_FLUSHERS = 16
+
+
+@contextmanager
+def open_transaction(root: Path, journals: Path) -> Iterator["Transaction"]:
+    """Waits for any other in this folder, and settles one that was cut off.
+
+    The journal is not kept in the folder, where a repo could bring along one of its own.
+    """
+    path = journals / hashlib.sha256(os.fsencode(root)).hexdigest()[:32]
+    with path.open("ab") as journal:
+        fcntl.flock(journal, fcntl.LOCK_EX)
+        _settle(path)
+        # The guard shares the lock. It starts away from the repo, to import nothing from there.
+        guard = ["/bin/sh", "-c", _GUARD, sys.executable, str(path.absolute()), __name__]
+        with subprocess.Popen(
+            guard,
+            stdin=subprocess.PIPE,
+            stdout=journal,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        ):
+            try:
+                yield Transaction(root, journal)
+            finally:
+                _settle(path)
 
 
 class Transaction:
-    """Each step is a rename, which needs no free space to take back.
+    """Call `plan`, build the spares, `prepare` and `commit`. Without the last, nothing changes."""
 
-    A step's undo is recorded before the step, and does nothing if the step did not happen, so an
-    interrupt may come between any two lines.
-    """
+    def __init__(self, root: Path, journal: IO[bytes]) -> None:
+        self.root, self._journal = root, journal
+        self._asides: dict[str, str] = {}
+        self._spares: dict[str, str] = {}
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
-        self._undo = ExitStack()
-        self._set_aside: list[Path] = []
+    def plan(self, removed: Iterable[str], placed: Iterable[str]) -> dict[str, str]:
+        """For each path to be placed, gives the absolute one under which to build its content."""
+        folders = Folders(self.root)
+        self._asides = {path: _beside(path) for path in removed}
+        # In the nearest folder that exists, and so on the file system of its final place.
+        self._spares = {path: _beside(folders.obstacle(path) or path) for path in placed}
+        needed = {folder for path in self._spares for folder in parents(path)}
+        new = [folder for folder in needed if not folders.is_real(folder)]
+        self._record(root=str(self.root), asides=self._asides, spares=self._spares, folders=new)
+        _flush([os.path.dirname(self._journal.name)])
+        return {path: f"{self.root}/{spare}" for path, spare in self._spares.items()}
 
-    def __enter__(self) -> Self:
-        return self
+    def prepare(self) -> None:
+        """Wait until the disk has the spares."""
+        built = [f"{self.root}/{spare}" for spare in self._spares.values()]
+        _flush(path for path in built if stat.S_ISREG(mode_at(path)))
+        self._record(stamps=dict(zip(self._spares, map(_stamp, built), strict=True)))
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        if error:
-            self._undo.close()
-            return
-        with ExitStack() as cleanup:
-            for path in self._set_aside:
-                cleanup.callback(_discard, path)
+    def commit(self) -> None:
+        root = self.root
+        for path, aside in self._asides.items():
+            _move(f"{root}/{path}", f"{root}/{aside}")
+        # Looked at afresh: where letter case is ignored, a step may have made a symlink of a
+        # parent under another spelling.
+        real: set[str] = set()
+        for path, spare in self._spares.items():
+            for folder in parents(path):
+                if folder not in real and not stat.S_ISDIR(mode_at(root / folder)):
+                    (root / folder).mkdir()
+                    inherit_owner(f"{root}/{folder}")
+                real.add(folder)
+            _move(f"{root}/{spare}", f"{root}/{path}")
+        changed = {"", *real, *map(os.path.dirname, self._asides)}
+        _flush(f"{root}/{folder}" for folder in changed)
+        self._record(is_done=True)
 
-    def spare(self, folder: Path) -> Path:
-        """An unused name in a folder, to build new content under."""
-        path = folder / temporary_name()
-        self._undo.callback(_discard, path)
-        return path
-
-    def remove(self, path: str) -> None:
-        original = self._root / path
-        aside = original.with_name(temporary_name())
-        self._set_aside.append(aside)
-        self._move(original, aside)
-
-    def place(self, spare: Path, path: str) -> None:
-        """Move new content to a path where nothing is."""
-        # Checked again here: where letter case is ignored, an earlier step may have made a
-        # symlink of a parent under another spelling.
-        for name in parents(path):
-            folder = self._root / name
-            if not stat.S_ISDIR(mode_at(folder)):
-                made = self.spare(folder.parent)
-                made.mkdir()
-                inherit_owner(made)
-                self._move(made, folder)
-        self._move(spare, self._root / path)
-
-    def _move(self, source: Path, destination: Path) -> None:
-        if mode_at(destination):
-            raise FileExistsError(f"{str(destination)!r} is in the way")
-        self._undo.callback(_move_back, source, destination)
-        source.rename(destination)
+    def _record(self, **fields: Any) -> None:
+        line = json.dumps(fields).encode() + b"\n"
+        while line:
+            line = line[os.write(self._journal.fileno(), line) :]
+        os.fsync(self._journal.fileno())
 
 
-def inherit_owner(path: Path) -> None:
+def inherit_owner(path: str) -> None:
     """Give a new entry its folder's owner, so that root leaves nothing the user cannot edit."""
     if os.geteuid() == 0:
-        folder = path.parent.stat()
+        folder = os.stat(os.path.dirname(path))
         set_owner(path, folder.st_uid, folder.st_gid)
 
 
-def set_owner(path: Path, uid: int, gid: int) -> None:
+def set_owner(path: str | Path, uid: int, gid: int) -> None:
     # Only root may give a file away, and on some mounts not even root.
     with suppress(PermissionError):
         os.lchown(path, uid, gid)
 
 
-def _move_back(source: Path, destination: Path) -> None:
-    if not mode_at(source):
-        destination.rename(source)
+def _settle(journal: Path) -> None:
+    """Finish what was committed, or else take it back. It can be cut off and run again."""
+    plan: dict[str, Any] = {}
+    # A last line that was cut short announced nothing that has begun.
+    for line in journal.read_bytes().split(b"\n")[:-1]:
+        plan |= json.loads(line)
+    if plan.get("is_done"):
+        _clear_away(plan["root"], plan["asides"])
+    elif plan:
+        _take_back(**plan)
+    os.truncate(journal, 0)
 
 
-def _discard(path: Path) -> None:
-    if stat.S_ISDIR(mode_at(path)):
+def _clear_away(root: str, asides: dict[str, str]) -> None:
+    for aside in asides.values():
+        with suppress(OSError):  # The change stands, even with an old file left beside it.
+            _discard(f"{root}/{aside}")
+    _remove_empty(root, {folder for path in asides for folder in parents(path)})
+
+
+def _take_back(
+    root: str,
+    asides: dict[str, str],
+    spares: dict[str, str],
+    folders: list[str],
+    stamps: dict[str, list[int]] | None = None,
+) -> None:
+    """A file that a person has saved since stays, and so does the old one beside it."""
+    for spare in spares.values():
+        _discard(f"{root}/{spare}")
+    if stamps is None:
+        return
+    now = Folders(Path(root))
+    for path, stamp in stamps.items():
+        with suppress(OSError):  # It was never placed.
+            if not now.obstacle(path) and _stamp(f"{root}/{path}") == stamp:
+                os.unlink(f"{root}/{path}")
+    _remove_empty(root, folders)
+    for path, aside in asides.items():
+        with suppress(FileExistsError, FileNotFoundError, NotADirectoryError):
+            _move(f"{root}/{aside}", f"{root}/{path}")
+
+
+def _remove_empty(root: str, folders: Iterable[str]) -> None:
+    now = Folders(Path(root))
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):
+            if now.is_real(folder):
+                os.rmdir(f"{root}/{folder}")
+
+
+def _beside(path: str) -> str:
+    return os.path.join(os.path.dirname(path), temporary_name())
+
+
+def _stamp(path: str) -> list[int]:
+    """What a rename leaves as it is, and an edit does not."""
+    found = os.lstat(path)
+    return [found.st_ino, found.st_size, found.st_mtime_ns]
+
+
+def _move(source: str, destination: str) -> None:
+    if mode_at(destination):
+        raise FileExistsError(f"{destination!r} is in the way")
+    os.rename(source, destination)
+
+
+def _discard(path: str) -> None:
+    if stat.S_ISDIR(mode := mode_at(path)):
         shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    elif mode:
+        os.unlink(path)
+
+
+def _flush(paths: Iterable[str]) -> None:
+    def flush(share: list[str]) -> None:
+        for path in share:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    paths = list(paths)
+    shares = [paths[start::_FLUSHERS] for start in range(min(len(paths), _FLUSHERS))]
+    with ThreadPoolExecutor(_FLUSHERS) as threads:
+        list(threads.map(flush, shares))
+
+
+if __name__ == "__main__":
+    _settle(Path(sys.argv[1]))

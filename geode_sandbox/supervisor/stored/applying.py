@@ -14,9 +14,9 @@ from geode_sandbox.core.errors import ApplyRefused, UsageError
 from geode_sandbox.core.files import WORKSPACE, Change
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.backend import open_backend
-from geode_sandbox.sandbox.workspace.apply import apply_changes
+from geode_sandbox.sandbox.workspace.apply import apply_changes, changing
 from geode_sandbox.sandbox.workspace.landing import land_tar
-from geode_sandbox.sandbox.workspace.paths import relative
+from geode_sandbox.sandbox.workspace.paths import Folders, relative
 from geode_sandbox.sandbox.workspace.refusals import host_entry, same_content
 from geode_sandbox.sandbox.workspace.selection import select
 from geode_sandbox.supervisor.stored.files import stored_archive
@@ -43,27 +43,45 @@ def apply(records: Records, only: Sequence[str] = (), branch: str | None = None)
             f"Session {record.id} began with no --repo, so there is nowhere to apply it. "
             f"Take its files with `geode-sandbox cp {record.id}:{WORKSPACE} FOLDER`."
         )
-    root, changes = Path(record.repo), records.workspace_changes().files
-    ours = _still_as_applied(records, root)
     if branch is None:
-        changes = sorted(({each.path: each for each in changes} | ours).values())
-    chosen, held = select(changes, only=only, protect=record.policy["workspace"]["protect"])
-    content, commit = partial(_copy_content, records), None
-    if branch is None:
-        paths = apply_changes(root, chosen, content)
-    elif chosen:
-        from geode_sandbox.sandbox.workspace.branch import commit_to_branch
+        return _to_folder(records, Path(record.repo), only)
+    return _to_branch(records, Path(record.repo), only, branch)
 
+
+def _to_folder(records: Records, root: Path, only: Sequence[str]) -> Applied:
+    changes = {change.path: change for change in records.workspace_changes().files}
+    with changing(root, records.state.subfolder("applying")) as transaction:
+        changes |= _still_as_applied(records, root)
+        chosen, held_back = _select(records, sorted(changes.values()), only)
+        paths = apply_changes(transaction, chosen, partial(_copy_content, records))
+    _note_applied(records, chosen)
+    return Applied(paths, held_back, None)
+
+
+def _to_branch(records: Records, root: Path, only: Sequence[str], branch: str) -> Applied:
+    from geode_sandbox.sandbox.workspace.branch import commit_to_branch
+
+    record, commit = records.record, None
+    chosen, held_back = _select(records, records.workspace_changes().files, only)
+    if chosen:
         subject = one_line(record.title.partition("\n")[0], 72) or "Apply changes"
         message = f"{subject}\n\nFrom geode-sandbox session {record.id}.\n"
-        commit = commit_to_branch(root, branch, chosen, content, message)
-        paths = [relative(change.path) for change in chosen]
-    else:
-        paths = []
+        commit = commit_to_branch(root, branch, chosen, partial(_copy_content, records), message)
     # A branch leaves the folder alone, so what an earlier `apply` wrote there is still ours.
-    taken = {each.path: each.after for each in chosen if branch is None or each.path not in ours}
-    records.update(applied=record.applied | taken)
-    return Applied(paths, [relative(change.path) for change in held], commit)
+    ours = _still_as_applied(records, root)
+    _note_applied(records, [change for change in chosen if change.path not in ours])
+    return Applied([relative(change.path) for change in chosen], held_back, commit)
+
+
+def _select(
+    records: Records, changes: list[Change], only: Sequence[str]
+) -> tuple[list[Change], list[str]]:
+    chosen, held = select(changes, only=only, protect=records.record.policy["workspace"]["protect"])
+    return chosen, [relative(change.path) for change in held]
+
+
+def _note_applied(records: Records, changes: list[Change]) -> None:
+    records.update(applied=records.record.applied | {each.path: each.after for each in changes})
 
 
 def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]:
@@ -82,12 +100,12 @@ def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]
 
 def _still_as_applied(records: Records, root: Path) -> dict[str, Change]:
     """The changes to files that an earlier `apply` wrote. Those are ours, and no conflict."""
-    applied = records.applied()
+    applied, folders = records.applied(), Folders(root)
     now = {change.path: change.after for change in records.log.changes()} if applied else {}
     return {
         change.path: change
         for change in file_changes(Change(path, old, now[path]) for path, old in applied.items())
-        if same_content(host_entry(root, relative(change.path)), change.before)
+        if same_content(host_entry(folders, relative(change.path)), change.before)
     }
 
 

@@ -1,16 +1,20 @@
 import errno
+import fcntl
 import itertools
 import os
+import signal
 import stat
-from pathlib import Path
+import subprocess
+from functools import partial
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from geode_sandbox.core.errors import ApplyRefused, UsageError
-from geode_sandbox.sandbox.workspace.apply import apply_changes, select
+from geode_sandbox.sandbox.workspace.apply import apply_changes, changing
 from geode_sandbox.sandbox.workspace.paths import parents, relative
+from geode_sandbox.sandbox.workspace.selection import select
 from tests.sandbox.workspace.trees import (
     Edit,
     Link,
@@ -29,9 +33,14 @@ BEFORE = {"edit": b"1", "gone/x": b"1", "file": b"1", "folder/deep/x": b"1", "li
 AFTER = {"edit": b"2", "new/deep/x": b"2", "file/x": b"2", "folder": Link("new"), "link/x": b"2"}
 
 
+def apply_now(folder, changes, copy):
+    with scratch() as journals, changing(folder, journals) as transaction:
+        return apply_changes(transaction, changes, copy)
+
+
 def apply(folder, before, after):
     edit = Edit(before, after)
-    return apply_changes(folder, edit.changes, edit.copy)
+    return apply_now(folder, edit.changes, edit.copy)
 
 
 def snapshot(folder):
@@ -135,11 +144,11 @@ def test_a_failure_at_any_step_is_rolled_back(tmp_path, monkeypatch, error, take
 
         return call
 
-    monkeypatch.setattr(Path, "rename", failing(Path.rename))
+    monkeypatch.setattr(os, "rename", failing(os.rename))
     for failing_step in itertools.count():  # noqa: B007
         steps = itertools.count()
         try:
-            apply_changes(folder, edit.changes, failing(edit.copy))
+            apply_now(folder, edit.changes, failing(edit.copy))
             break
         except (ApplyRefused, KeyboardInterrupt):
             assert snapshot(folder) == untouched
@@ -147,9 +156,77 @@ def test_a_failure_at_any_step_is_rolled_back(tmp_path, monkeypatch, error, take
     assert read_tree(folder) == AFTER
 
 
+@pytest.mark.parametrize("name", ["new/" + "n" * 300, "new/" + "n" * 300 + "/x"])
+def test_a_name_that_the_host_cannot_hold_is_rolled_back(tmp_path, name):
+    assert "too long" in refusal(write_tree(tmp_path, BEFORE), BEFORE, AFTER | {name: b""})
+
+
+def killed_at(step, folder, journals, with_guard):
+    """Whether a process that applies was killed, just before its `step`th change to the disk."""
+    if pid := os.fork():
+        status = os.waitpid(pid, 0)[1]
+        assert status in (0, signal.SIGKILL)
+        return bool(status)
+    try:
+        steps = itertools.count()
+
+        def deadly(function, *args, **options):
+            if next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return function(*args, **options)
+
+        for name in ("rename", "mkdir", "rmdir", "unlink", "symlink", "chmod", "write", "truncate"):
+            setattr(os, name, partial(deadly, getattr(os, name)))
+        if not with_guard:  # As in a power cut.
+            subprocess.Popen = lambda *_, **__: open(os.devnull)  # noqa: SIM115
+        edit = Edit(BEFORE, AFTER)
+        with changing(folder, journals) as transaction:
+            apply_changes(transaction, edit.changes, edit.copy)
+        os._exit(0)
+    finally:
+        os._exit(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("with_guard", [True, False])
+def test_a_kill_at_any_step_leaves_all_or_nothing(tmp_path, with_guard):
+    def contents(folder):
+        return read_tree(folder), sorted(path.relative_to(folder) for path in folder.rglob("*"))
+
+    ends = [contents(write_tree(tmp_path / n, t)) for n, t in (("old", BEFORE), ("new", AFTER))]
+    found = []
+    for step in itertools.count(0, 3 if with_guard else 1):
+        folder, journals = write_tree(tmp_path / f"in{step}", BEFORE), tmp_path / f"state{step}"
+        journals.mkdir()
+        if not killed_at(step, folder, journals, with_guard):
+            break
+        if with_guard:
+            with next(journals.iterdir()).open() as journal:
+                fcntl.flock(journal, fcntl.LOCK_EX)  # The guard holds it until it has done.
+        else:
+            with changing(folder, journals):
+                pass
+        found.append(ends.index(contents(folder)))
+    assert found == sorted(found) and set(found) == {0, 1} and step > 20
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_taking_back_a_cut_off_apply_keeps_what_a_person_has_saved_since(tmp_path):
+    for step in itertools.count():
+        folder = write_tree(tmp_path / f"in{step}", BEFORE)
+        assert killed_at(step, folder, tmp_path, with_guard=False)
+        if read_tree(folder).get("edit") == AFTER["edit"]:
+            break
+    (folder / "edit").write_bytes(b"mine")
+    with changing(folder, tmp_path):
+        tree = read_tree(folder)
+    assert [tree.pop(name) for name in list(tree) if name.startswith(".geode-")] == [b"1"]
+    assert tree == BEFORE | {"edit": b"mine"}
+
+
 def test_content_that_is_not_the_recorded_one_is_refused(tmp_path):
     with pytest.raises(ApplyRefused, match="'a' does not have the content"):
-        apply_changes(tmp_path, Edit({}, {"a": b"1"}).changes, lambda _, out: out.write(b"2"))
+        apply_now(tmp_path, Edit({}, {"a": b"1"}).changes, lambda _, out: out.write(b"2"))
     assert read_tree(tmp_path) == {}
 
 
@@ -161,7 +238,7 @@ def test_an_edit_made_while_content_is_fetched_is_kept(tmp_path):
         edit.copy(change, out)
 
     with pytest.raises(ApplyRefused, match="just now"):
-        apply_changes(write_tree(tmp_path, {"a": b"base"}), edit.changes, slow_copy)
+        apply_now(write_tree(tmp_path, {"a": b"base"}), edit.changes, slow_copy)
     assert read_tree(tmp_path) == {"a": b"mine!"}
 
 
@@ -174,7 +251,7 @@ def test_the_hosts_mode_is_kept_and_no_dangerous_bit_is_set(tmp_path):
         change._replace(after=change.after._replace(mode=stat.S_IFREG | 0o6777))
         for change in edit.changes[1:]
     ]
-    apply_changes(tmp_path, [edit.changes[0], *wild], edit.copy)
+    apply_now(tmp_path, [edit.changes[0], *wild], edit.copy)
     modes = [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in ("kept", "new", "opened")]
     assert modes == [0o660, 0o755, 0o775]
 
@@ -183,9 +260,9 @@ def test_the_owner_can_read_every_applied_file(tmp_path):
     write_tree(tmp_path, {"old": b"1"})
     edit = Edit({"old": b"1"}, {"old": b"2", "new": b"2"})
     changes = [each._replace(after=each.after._replace(mode=stat.S_IFREG)) for each in edit.changes]
-    apply_changes(tmp_path, changes, edit.copy)
+    apply_now(tmp_path, changes, edit.copy)
     assert [(tmp_path / name).stat().st_mode & 0o700 for name in ("old", "new")] == [0o400] * 2
-    assert apply_changes(tmp_path, changes, edit.copy) == []
+    assert apply_now(tmp_path, changes, edit.copy) == []
 
 
 @needs_root
