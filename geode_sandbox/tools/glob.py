@@ -4,6 +4,7 @@ from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.calls.locks import ANY_READ, Claim
 from geode_sandbox.tools.tool import FileTool, FilledWord, Order, Place
@@ -31,7 +32,7 @@ class Glob(FileTool):
 
     @classmethod
     def show(cls, outcome: Outcome) -> Outcome:
-        lines = [path.removeprefix(f"{WORKSPACE}/") for path in outcome.paths]
+        lines = [one_line(path.removeprefix(f"{WORKSPACE}/")) for path in outcome.paths]
         if outcome.count > len(lines):
             lines.append(f"[Cut: {len(lines)} of {outcome.count} paths. Narrow the pattern.]")
         return outcome.model_copy(update={"output": "\n".join(lines) or "[No paths match.]"})

@@ -7,6 +7,7 @@ import re
 from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.places import PROGRAMS, WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.tools.calls.locks import ANY_READ, Claim
@@ -22,10 +23,17 @@ from geode_sandbox.tools.tool import (
 )
 
 _MAX_FILES = 50
+_MAX_REMARKS = 2000
 _TROUBLE = 2
 _BULKY = ("node_modules", ".venv", "__pycache__")
 _CUT = re.compile(r"^\[\d+ of \d+ bytes were cut here\. [^\0]*?\]$", re.MULTILINE)
+# A name may hold newlines, so it runs up to the NUL. ripgrep's own remarks are told by their ends.
+_ROW = re.compile(
+    r"(?P<remarks>[^\0]*\((?:os error|found [^\0\n]* around offset) \d+\)\n)?"
+    r"(?P<name>[^\0]*)\0(?P<rest>.*)\n"
+)
 _OPTIONS = [
+    "--no-ignore-messages",
     *("--no-config", "--hidden", "--no-require-git", "--crlf", "--line-number", "--with-filename"),
     *("--null", "--max-columns=200", "--max-columns-preview", "--no-heading", "--color=never"),
 ]
@@ -44,6 +52,15 @@ def _globs(glob: str, path: str) -> list[str]:
         return [sign + glob]
     literal = re.sub(r"[][*?{}\\]", r"\\\g<0>", folder.lstrip("/"))
     return [sign + glob, sign + posixpath.join("**", literal, glob.lstrip("/"))]
+
+
+def _parse(output: str, is_cut: bool) -> tuple[list[tuple[str, str]], str]:
+    """Each match's file and the rest of its line, in order of file, and all else that was said."""
+    matches, remarks, end = [], "", 0
+    while row := _ROW.match(output, end):
+        matches.append((row["name"], row["rest"].rstrip("\r")))
+        remarks, end = remarks + (row["remarks"] or ""), row.end()
+    return sorted(matches, key=lambda match: match[0]), remarks + ("" if is_cut else output[end:])
 
 
 class Grep(Tool):
@@ -77,9 +94,7 @@ class Grep(Tool):
     def show(cls, outcome: Outcome) -> Outcome:
         head, *tail = _CUT.split(outcome.output, maxsplit=1)
         # The guest cuts a flood in the middle of a line.
-        lines = head.split("\n")[: -2 if tail else None]
-        rows = [line.partition("\0") for line in lines if line]
-        matches = sorted((row for row in rows if row[1]), key=lambda row: row[0])
+        matches, remarks = _parse(head.removesuffix("\n") if tail else head, bool(tail))
         # Searching on past an unreadable file is no failure. Being killed, or not starting, is.
         code = outcome.exit_code or 0
         if code > _TROUBLE:
@@ -88,9 +103,9 @@ class Grep(Tool):
             return outcome
         files = [list(group) for _, group in itertools.groupby(matches, lambda row: row[0])]
         shown = (row for file in files[:_MAX_FILES] for row in file)
-        text = "".join(f"{_relative(name)}:{rest.rstrip(chr(13))}\n" for name, _, rest in shown)
+        text = "".join(f"{one_line(_relative(name))}:{rest}\n" for name, rest in shown)
         if tail or len(files) > _MAX_FILES or len(text) > MAX_OUTPUT:
             text = text[: text.rfind("\n", 0, MAX_OUTPUT) + 1]
             text += f"[Cut: {len(files)} or more files match. Narrow the search.]\n"
-        text += "".join(f"{row[0]}\n" for row in rows if not row[1])[:2000]
+        text += remarks[:_MAX_REMARKS]
         return outcome.model_copy(update={"output": text or "[No matches.]", "exit_code": None})

@@ -88,3 +88,18 @@ async def test_grep_cuts_a_flood_at_a_whole_line(box):
     *lines, label = (await box.call("grep", pattern=".")).output.splitlines()
     assert lines == [f"many:{number}:{number}" for number in range(1, len(lines) + 1)]
     assert label.startswith("[Cut:") and 1000 < len(lines) < 3000
+
+
+async def test_a_name_with_a_newline_stays_on_its_line(box):
+    await sh(box, r"""echo x | tee a $'b\nc' $'d\n\ne:1:x' shut > z; chmod 0 shut""")
+    names = ["a", r"b\nc", r"d\n\ne:1:x", "z"]
+    *found, remark = (await box.call("grep", pattern="x")).output.splitlines()
+    assert found == [f"{name}:1:x" for name in names]
+    assert remark.endswith("./shut: Permission denied (os error 13)")
+    assert (await box.call("glob", pattern="[!s]*")).output.splitlines() == names
+
+
+async def test_grep_sets_its_remark_on_a_binary_file_apart(box):
+    await sh(box, r"(echo x; seq 100000; printf '\0') > a; echo x | tee b > c")
+    *found, remark = (await box.call("grep", pattern="x")).output.splitlines()
+    assert found == ["a:1:x", "b:1:x", "c:1:x"] and "binary file" in remark
