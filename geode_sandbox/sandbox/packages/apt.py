@@ -32,26 +32,24 @@ def apt_access(engine: Engine, *, image_is_ours: bool) -> PackageAccess:
     files = _files("sourcelist", "sourceparts", (".list", ".sources")) if settings else {}
     entries = parse_entries(files)
     sources = _sources(entries)
-    access, lines = PackageAccess(), []
+    mirrors: list[tuple[Source, str]] = []
     if image_is_ours:
         # Another image's sources are never read: they would let it choose the hosts it may reach.
         own = _sources(_base_image_entries(engine))
         mirrors = _debian_mirrors(entries, own)
         sources += [source for source, _ in mirrors] or own
-        if mirrors:
-            urls = ((url_for_container(source, "apt"), suite) for source, suite in mirrors)
-            text = "".join(f"deb {url} {suite} main\n" for url, suite in urls)
-            access.files["sources.list"] = text
-            lines += [
-                f'Dir::Etc::sourcelist "{SCRATCH}/sources.list";',
-                'Dir::Etc::sourceparts "/dev/null";',
-            ]
     if not sources:
         raise not_configured("apt")
 
+    access, lines = PackageAccess(), []
     logins = "\n".join(_files("netrc", "netrcparts", (".conf",)).values()) if settings else ""
     for source in sources:
         _add(access, source, settings, logins)
+    if mirrors:
+        urls = ((url_for_container(access, source, "apt"), suite) for source, suite in mirrors)
+        access.files["sources.list"] = "".join(f"deb {url} {suite} main\n" for url, suite in urls)
+        lines.append(f'Dir::Etc::sourcelist "{SCRATCH}/sources.list";')
+        lines.append('Dir::Etc::sourceparts "/dev/null";')
     for target in access.unverified:
         lines += [f'Acquire::https::{target.host}::Verify-{n} "false";' for n in ("Peer", "Host")]
     if is_off(settings.get("acquire::check-valid-until", "")):
@@ -134,7 +132,8 @@ def _base_image_entries(engine: Engine) -> list[Entry]:
     image = built_image(engine, BASE, lambda _: None)
     with engine.explained():
         # It is never started: its files can be read as it is.
-        container = engine.api.create_container(image.id, network_disabled=True)["Id"]
+        made = engine.api.create_container(image.id, network_disabled=True, use_config_proxy=False)
+        container = made["Id"]
         try:
             archive = b"".join(engine.api.get_archive(container, "/etc/apt")[0])
         finally:

@@ -40,7 +40,7 @@ def npm_access() -> PackageAccess:
         if proxy := _proxy(source, settings):
             add_upstream(access, source.target, proxy)
 
-    urls = {key: url_for_container(source, "npm") for key, source in registries.items()}
+    urls = {key: url_for_container(access, source, "npm") for key, source in registries.items()}
     if main := urls.pop("registry", None):
         access.environment["NPM_CONFIG_REGISTRY"] = main
     if not is_strict:

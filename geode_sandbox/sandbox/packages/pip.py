@@ -72,10 +72,10 @@ def pip_access() -> PackageAccess:
 
     trusted = (s for s in sources if s.scheme == "http" or s.target in access.unverified)
     variables = {
-        "PIP_INDEX_URL": [url_for_container(index, "pip") for index in indexes[:1]],
-        "PIP_EXTRA_INDEX_URL": [url_for_container(index, "pip") for index in indexes[1:]],
+        "PIP_INDEX_URL": [url_for_container(access, index, "pip") for index in indexes[:1]],
+        "PIP_EXTRA_INDEX_URL": [url_for_container(access, index, "pip") for index in indexes[1:]],
         "PIP_NO_INDEX": [] if indexes else ["1"],
-        "PIP_FIND_LINKS": [url_for_container(link, "pip") for link in links],
+        "PIP_FIND_LINKS": [url_for_container(access, link, "pip") for link in links],
         "PIP_TRUSTED_HOST": sorted({source.authority for source in trusted}),
     }
     access.environment = {name: " ".join(words) for name, words in variables.items() if words}

@@ -2,18 +2,15 @@
 
 import base64
 import ipaddress
-import re
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from geode_sandbox.config.hosts import SUPERVISOR, Target, parse_target
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.packages.access import PackageAccess
+from geode_sandbox.sandbox.packages.tokens import holds_token
 
 _PORTS = {"http": 80, "https": 443}
-# A long run of letters and digits, unless it is a snapshot's time.
-_LONG_RUN = re.compile(r"(?<![^\W_])(?!\d{8}T\d{6}Z\b)[A-Za-z0-9]{16,}")
-_WORDS = re.compile(r"(?:[A-Z]*+[a-z]{3,}+)++[A-Z]*\d*")
 
 
 class Source(NamedTuple):
@@ -66,10 +63,12 @@ def parse_source(url: str, client: str) -> Source:
     return Source(parts.scheme, origin, path, login if any(login) else None)
 
 
-def url_for_container(source: Source, client: str) -> str:
-    """Some hosts take a token in the path or the query, where the proxy cannot add it."""
-    runs = _LONG_RUN.findall(unquote(source.path))
-    if "?" in source.path or not all(map(_WORDS.fullmatch, runs)):
+def url_for_container(access: PackageAccess, source: Source, client: str) -> str:
+    """Some hosts take a token in the path or the query, where the proxy cannot add it.
+
+    `access` must have the source's login already.
+    """
+    if holds_token(source.path, has_login=source.target in access.authorization):
         raise UsageError(
             f"{client}'s URL for {source.origin.host} seems to have a token in its path or query, "
             "which would enter the container. Configure it as a login (https://USER:TOKEN@HOST/), "

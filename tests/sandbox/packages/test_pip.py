@@ -8,7 +8,8 @@ from geode_sandbox.config.hosts import SUPERVISOR, Target
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.packages.finding import package_access
-from geode_sandbox.sandbox.packages.sources import parse_source, url_for_container
+
+UUID = "3f2b8c1e-7a4d-4e9b-b6f0-52d1c9a8e734"
 
 
 def pip():
@@ -63,21 +64,17 @@ def test_a_bad_url_is_refused_without_showing_its_password(monkeypatch):
     assert "hunter" not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "path", ["/kQzXhunterTbWmRp/team/simple", "/t/0f3a9c1e7b5d2468ac/", "/simple?key=hunter"]
-)
-def test_a_token_in_a_path_or_a_query_is_refused_unshown(path):
+@pytest.mark.parametrize("path", ["/x7Kq2mPa/simple", f"/{UUID}/simple", "/simple?key=hunter"])
+def test_a_token_in_a_path_or_a_query_is_refused_unshown(monkeypatch, path):
+    monkeypatch.setenv("PIP_INDEX_URL", f"https://a.invalid{path}")
     with pytest.raises(UsageError, match="token in its path or query") as caught:
-        url_for_container(parse_source(f"https://a.invalid{path}", "pip"), "pip")
+        pip()
     assert path not in str(caught.value)
 
 
-@pytest.mark.parametrize(
-    "path", ["/archive/debian/20240101T000000Z/", "/MachineLearningTeam2/pythonrepositories/simple"]
-)
-def test_a_long_name_is_no_token(path):
-    url = f"https://a.invalid{path}"
-    assert url_for_container(parse_source(url, "pip"), "pip") == url
+def test_a_feed_with_a_login_may_be_named_by_a_uuid(monkeypatch):
+    monkeypatch.setenv("PIP_INDEX_URL", f"https://me:hunter2@a.invalid/{UUID}/simple")
+    assert pip().environment["PIP_INDEX_URL"] == f"https://a.invalid/{UUID}/simple"
 
 
 def test_a_configuration_that_pip_cannot_read_is_an_error(user, monkeypatch):
