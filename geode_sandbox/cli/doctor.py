@@ -9,14 +9,19 @@ from geode_sandbox.core.text import counted, printable
 _COLOURS = {"ok": "green", "note": "yellow", "failed": "red", "skipped": "bright_black"}
 
 
-def doctor(image: o.Image = None, policy: o.PolicyName = None, json: o.Json = False) -> None:
+def doctor(
+    image: o.Image = None,
+    policy: o.PolicyName = None,
+    backend: o.Backend = None,
+    json: o.Json = False,
+) -> None:
     """Check the set-up, and show the isolation holding. It exits 1 if a check fails."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.supervisor.doctor.checks import examine
 
     with Progress(calls=False) as progress:
-        findings = drive(examine(image, policy, progress))
+        findings = drive(examine(image, policy, progress, backend))
     failed = sum(finding.status == "failed" for finding in findings)
     if json:
         checks = [finding._asdict() for finding in findings]

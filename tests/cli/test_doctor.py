@@ -143,3 +143,8 @@ def test_what_podman_would_silently_ignore_is_refused(monkeypatch):
         limits(engine, choose_policy("untrusted", runtime="runsc").container)
     with pytest.raises(UsageError, match="open network is refused"):
         open_network(engine)
+
+
+def test_with_another_backend_the_cluster_is_checked_and_not_the_engine(tmp_path):
+    absent = {"KUBECONFIG": f"{tmp_path}/absent", "DOCKER_HOST": f"unix://{tmp_path}/absent"}
+    assert list(failures("--backend", "kubernetes", **absent)) == ["cluster"]

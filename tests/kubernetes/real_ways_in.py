@@ -150,3 +150,12 @@ async def test_root_is_held_to_the_limit_on_processes_too(space, tmp_path):
         forks = "for i in $(seq 64); do sleep 600 & done; wait"
         result = await session.call("bash", command=forks, timeout=60)
         assert result.status == "error" and "processes" in " ".join(result.notes)
+
+
+def test_doctor_tries_a_pod_and_needs_no_engine(only_by_option):
+    done = gsb("doctor", *ON_CLUSTER, "--json")
+    checks = {each["name"]: each["status"] for each in json.loads(done.stdout)["checks"]}
+    assert done.returncode == 0, done.stdout
+    tried = ("cluster", "only loopback", "limits in force", "receipts", "guest protected")
+    assert {checks[name] for name in tried} == {"ok"}
+    assert only_by_option.pods() == []

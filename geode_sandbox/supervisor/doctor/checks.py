@@ -4,7 +4,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from geode_sandbox.config.folders import config_folder
 from geode_sandbox.config.policy import Policy
@@ -13,6 +12,7 @@ from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.events import Event, Observer, Working, reporter
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.models.providers import PROVIDERS
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.docker.confinement import has_quota, limits
 from geode_sandbox.sandbox.docker.engine import Engine, connect
 from geode_sandbox.sandbox.images.finding import built_image, find_image
@@ -22,48 +22,58 @@ from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.doctor.findings import Finding, free_space, size
 from geode_sandbox.supervisor.doctor.promises import Trial
-from geode_sandbox.supervisor.options import choose_options, choose_policy
+from geode_sandbox.supervisor.options import Options, choose_options, choose_policy
 from geode_sandbox.supervisor.session_secrets import opened_secrets
 from geode_sandbox.supervisor.stored.housekeeping import forget
 from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.watchers import Watchers
 
-_INOTIFY = Path("/proc/sys/fs/inotify")
-_USUAL_INSTANCES, _USUAL_QUEUE = 128, 16384
 
-
-async def examine(image: str | None, policy_name: str | None, emit: Observer) -> list[Finding]:
+async def examine(
+    image: str | None, policy_name: str | None, emit: Observer, backend: str | None = None
+) -> list[Finding]:
     findings: list[Finding] = []
-    policy = engine = None
+    policy = options = None
     with _failing("config", findings):
         settings, policy = load_settings(), choose_policy(policy_name)
+        options = choose_options(image=image, title="doctor", backend=backend)
         path = config_folder() / "config.toml"
         source = path if path.exists() else f"no {path}, so the defaults"
         detail = f"{source}; policy {settings.policy if policy_name is None else policy_name}"
         findings.append(Finding("config", "ok", detail))
-        if settings.backend != "docker":
-            detail = f"{settings.backend}, but these checks are of this machine's engine"
-            remedy = "`geode-sandbox exec -- true` tries the login, the images and the network."
-            findings.append(Finding("backend", "note", detail, remedy))
     with _failing("state folder", findings):
         findings += _state(policy or Policy())
     findings.append(_keys())
+    if options and options.backend == "kubernetes":
+        with _failing("cluster", findings):
+            cluster = await in_thread(lambda: open_backend("kubernetes"))
+            await cluster.capacity()
+            findings.append(Finding("cluster", "ok", "it answers, and this login may run pods"))
+    else:
+        findings += await _engine_and_images(options, policy, emit)
+    if not (policy and options) or any(each.status == "failed" for each in findings):
+        return [*findings, Finding("container", "skipped", "mend what failed above first")]
+    with _failing("container", findings):
+        await _try_a_session(options, policy, emit, findings)
+    return findings
+
+
+async def _engine_and_images(
+    options: Options | None, policy: Policy | None, emit: Observer
+) -> list[Finding]:
+    findings: list[Finding] = []
+    engine = None
     with _failing("engine", findings):
         engine = await in_thread(connect)
         findings.append(await engine.run(_engine, engine))
-    if policy and engine:
+    if options and policy and engine:
         with _failing("limits", findings):
             findings.append(await engine.run(_limits, engine, policy))
-        findings.append(_inotify(policy))
         with _failing("images", findings):
-            image = settings.image if image is None else image
-            await engine.run(find_image, engine, image, reporter(emit))
+            await engine.run(find_image, engine, options.image, reporter(emit))
             await engine.run(built_image, engine, TOOLBOX, reporter(emit))
-            findings.append(Finding("images", "ok", f"{image} and the toolbox are in the engine"))
-    if policy is None or any(each.status == "failed" for each in findings):
-        return [*findings, Finding("container", "skipped", "mend what failed above first")]
-    with _failing("container", findings):
-        await _try_a_session(image, policy, emit, findings)
+            detail = f"{options.image} and the toolbox are in the engine"
+            findings.append(Finding("images", "ok", detail))
     return findings
 
 
@@ -101,7 +111,8 @@ def _engine(engine: Engine) -> Finding:
     facts = engine.facts
     is_rootless = facts.get("Rootless") or "name=rootless" in (facts.get("SecurityOptions") or ())
     rootless = ", rootless" if is_rootless else ""
-    detail = f"{engine.name} {facts['ServerVersion']} at {engine.socket_path}{rootless}"
+    version = f"{engine.name} {facts['ServerVersion']}"
+    detail = f"{version} for {engine.platform} at {engine.socket_path}{rootless}"
     if not shutil.which("docker"):
         remedy = "Install it: it builds and pulls images, and fills the toolbox."
         return Finding("engine", "failed", f"{detail}, but no `docker` command", remedy)
@@ -118,25 +129,8 @@ def _limits(engine: Engine, policy: Policy) -> Finding:
     return Finding("limits", "ok", detail)
 
 
-def _inotify(policy: Policy) -> Finding:
-    wanted = {
-        "max_user_instances": _USUAL_INSTANCES,
-        "max_user_watches": policy.container.watches,
-        "max_queued_events": _USUAL_QUEUE,
-    }
-    try:
-        found = {name: int((_INOTIFY / name).read_text()) for name in wanted}
-    except OSError:
-        return Finding("inotify", "skipped", "fs.inotify.* is set in the engine's own machine")
-    detail = ", ".join(f"fs.inotify.{name} = {value}" for name, value in found.items())
-    if low := [f"fs.inotify.{name}={most}" for name, most in wanted.items() if found[name] < most]:
-        remedy = f"Past these, receipts need scans, which are slower: `sysctl -w {' '.join(low)}`."
-        return Finding("inotify", "note", detail, remedy)
-    return Finding("inotify", "ok", detail)
-
-
 async def _try_a_session(
-    image: str | None, policy: Policy, emit: Observer, findings: list[Finding]
+    options: Options, policy: Policy, emit: Observer, findings: list[Finding]
 ) -> None:
     def observe(event: Event) -> None:
         if isinstance(event, Working):
@@ -144,7 +138,7 @@ async def _try_a_session(
 
     # The probes need a shell, whatever tools the policy gives to a model.
     policy = policy.overridden({"tools": {"allow": ["bash"], "ask": [], "deny": []}})
-    name, options = new_id(None), choose_options(image=image, title="doctor", backend="docker")
+    name = new_id(None)
     try:
         with _decoy_keys() as keys:
             async with lifecycle.start(name, None, options, policy, Watchers(None, observe)) as w:

@@ -5,6 +5,7 @@ It runs in the toolbox's Python, so it works in any image. It only reports: the 
 
 import _socket
 import ctypes
+import fcntl
 import json
 import os
 import resource
@@ -13,6 +14,8 @@ import sys
 from contextlib import suppress
 
 _CGROUP = "/sys/fs/cgroup"
+_INOTIFY = ("max_user_instances", "max_user_watches", "max_queued_events")
+_GET_FLAGS, _FLAGS_AT, _UP = 0x8913, 16, 1
 
 
 def _read(*paths: str) -> bytes:
@@ -39,6 +42,21 @@ def _cpus() -> float | None:
     quota = _number("cpu.max", "cpu/cpu.cfs_quota_us")
     period = _read(f"{_CGROUP}/cpu.max", f"{_CGROUP}/cpu/cpu.cfs_period_us").split()
     return quota / int(period[-1]) if quota else None
+
+
+def _pids() -> int | None:
+    """A pod has only the resource limit, from which root is exempt."""
+    own = resource.getrlimit(resource.RLIMIT_NPROC)[1] if os.getuid() else 0
+    limits = _number("pids.max", "pids/pids.max") or 0, own
+    return min((each for each in limits if each > 0), default=None)
+
+
+def _is_up(interface: str) -> bool:
+    """Docker Desktop's kernel gives each container idle tunnel devices, and a pod keeps eth0."""
+    handle = _socket.socket()
+    state = fcntl.ioctl(handle, _GET_FLAGS, interface.encode().ljust(40, b"\0"))
+    handle.close()
+    return bool(int.from_bytes(state[_FLAGS_AT : _FLAGS_AT + 2], sys.byteorder) & _UP)
 
 
 def _sockets() -> list[str]:
@@ -68,13 +86,14 @@ def probe(proxy_port: int, host_port: int) -> dict[str, object]:
     scratch = (each.path for each in os.scandir("/.geode-run") if each.is_file())
     variables = "/proc/self/environ", "/proc/1/environ"  # gVisor shows anyone the second.
     server, disk = f"host.docker.internal:{host_port}", os.statvfs("/workspace")
+    inotify = {name: _read(f"/proc/sys/fs/inotify/{name}") for name in _INOTIFY}
     _answer(host_port, "GET /")
     return {
         "uid": os.getuid(),
         "groups": [os.getgid(), *os.getgroups()],
         "capabilities": int(status["CapEff"], 16) | int(status["CapPrm"], 16),
         "no_new_privileges": ctypes.CDLL(None).prctl(39, 0, 0, 0, 0) == 1,  # PR_GET_NO_NEW_PRIVS
-        "interfaces": [name for _, name in _socket.if_nameindex()],
+        "interfaces": [name for _, name in _socket.if_nameindex() if _is_up(name)],
         "answers": [
             _answer(proxy_port, request)
             for request in (f"GET http://{server}/", f"CONNECT {server}")
@@ -84,10 +103,11 @@ def probe(proxy_port: int, host_port: int) -> dict[str, object]:
         "readable": b"\0".join(map(_read, (*variables, *scratch))).hex(),
         "guest_files": list(filter(_can_open, ("/proc/1/mem", "/proc/1/fd/0", "/proc/1/fd/1"))),
         "memory": _number("memory.max", "memory/memory.limit_in_bytes"),
-        "pids": _number("pids.max", "pids/pids.max"),
+        "pids": _pids(),
         "cpus": _cpus(),
         "file_size": resource.getrlimit(resource.RLIMIT_FSIZE)[1],
         "free": disk.f_bavail * disk.f_frsize,
+        "inotify": {name: int(value) for name, value in inotify.items() if value},
     }
 
 

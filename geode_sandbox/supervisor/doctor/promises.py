@@ -13,6 +13,7 @@ from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import EngineError
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.places import PROXY_PORT
+from geode_sandbox.sandbox.docker.engine import Engine
 from geode_sandbox.sandbox.images.toolbox import INTERPRETER
 from geode_sandbox.supervisor.doctor.findings import Finding, free_space, judged, size
 from geode_sandbox.supervisor.session import Session
@@ -23,6 +24,7 @@ _CLOSE_NETWORK = 'Set network.mode = "allowlist", and allow only the hosts that 
 _OTHER_ENGINE = "Do not use this engine or runtime for untrusted work. See docs/images.md."
 # Shorter than any real key, and so likely to turn up by chance.
 _SHORTEST_KEY = 8
+_USUAL_INSTANCES, _USUAL_QUEUE = 128, 16384
 _SLEEPERS = f"""{" ".join(INTERPRETER)} -c '
 import os, time
 if not os.fork():
@@ -48,29 +50,33 @@ class Seen(BaseModel, frozen=True, strict=True):
     cpus: float | None
     file_size: int
     free: int
+    inotify: dict[str, int]
 
 
 class Trial:
     def __init__(self, wiring: Wiring, policy: Policy, keys: dict[str, str]) -> None:
         self._session, self._sandbox = Session(wiring), wiring.recorder.sandbox
-        self._engine, self._policy, self._keys = wiring.backend.builder, policy, keys
+        self._policy, self._keys = policy, keys
+        self._engine = wiring.backend.builder if wiring.records.record.backend == "docker" else None
         self._connections = 0
 
     async def findings(self) -> AsyncIterator[Finding]:
-        seen, api = await self._probe(), self._engine.api
-        details = await self._engine.run(api.inspect_container, self._sandbox.container.id)
+        seen, engine, identity = await self._probe(), self._engine, self._sandbox.container.id
+        details = await engine.run(engine.api.inspect_container, identity) if engine else {}
         for finding in (
             *_privileges(seen),
             *self._network(seen),
             _mounts(seen, details),
             self._no_keys(seen, details),
-            self._limits(seen, details["HostConfig"]),
+            self._limits(seen, details),
             free_space("space for work", seen.free, self._policy.container.disk, "Free some."),
+            _inotify(seen, self._policy),
         ):
             yield finding
         yield await self._receipt()
         yield await self._time_out()
-        yield await self._no_log(details)
+        if engine:
+            yield await _no_log(engine, details)
         yield await self._guest(seen)
 
     async def _probe(self) -> Seen:
@@ -89,8 +95,12 @@ class Trial:
             raise EngineError(f"The probe did not run ({said}). Try --image base.") from error
 
     def _network(self, seen: Seen) -> Iterator[Finding]:
-        detail = f"interfaces: {', '.join(seen.interfaces)}"
-        yield judged("only loopback", seen.interfaces == ["lo"], detail, _CLOSE_NETWORK)
+        detail, is_alone = f"interfaces up: {', '.join(seen.interfaces)}", seen.interfaces == ["lo"]
+        if is_alone or self._engine or self._policy.network.mode == "open":
+            yield judged("only loopback", is_alone, detail, _CLOSE_NETWORK)
+        else:
+            detail += "; only the cluster's NetworkPolicy closes them. See docs/kubernetes.md"
+            yield Finding("only loopback", "note", detail)
         answers = " and ".join(answer or "nothing" for answer in seen.answers)
         detail = (
             f"asked for a server on the host, the proxy answered {answers}; "
@@ -103,14 +113,18 @@ class Trial:
         inside = json.dumps(details).encode().hex() + seen.readable
         keys = {name: key for name, key in self._keys.items() if len(key) >= _SHORTEST_KEY}
         found = [name for name, key in keys.items() if key.encode().hex() in inside]
-        detail = f"sought in its variables, /.geode-run and `docker inspect`: {len(keys)} keys"
+        places = "its variables and /.geode-run" + " and `docker inspect`" * bool(details)
+        detail = f"sought in {places}: {len(keys)} keys"
         remedy = "Take it out of the image or the engine's defaults, and replace the key."
         return judged("no key inside", not found, ", ".join(found) or detail, remedy)
 
-    def _limits(self, seen: Seen, recorded: dict[str, Any]) -> Finding:
+    def _limits(self, seen: Seen, details: dict[str, Any]) -> Finding:
         wanted = self._policy.container
         is_hidden = wanted.runtime and not (seen.memory or seen.pids or seen.cpus)
+        if is_hidden and not details:
+            return Finding("limits in force", "skipped", f"{wanted.runtime} hides them")
         if is_hidden:
+            recorded = details["HostConfig"]
             limits = {"memory": recorded["Memory"], "pids": recorded["PidsLimit"]}
             seen = seen.model_copy(update={**limits, "cpus": recorded["NanoCpus"] / 10**9})
         pairs = {
@@ -158,13 +172,6 @@ class Trial:
         holds = result.status == "timeout" and len(pids) == 2 and not left
         return judged("time-outs", holds, detail, _OTHER_ENGINE)
 
-    async def _no_log(self, details: dict[str, Any]) -> Finding:
-        driver, log = details["HostConfig"]["LogConfig"]["Type"], b""
-        with suppress(EngineError):  # Docker refuses to read a log that it does not keep.
-            log = await self._engine.run(self._engine.api.logs, self._sandbox.container.id)
-        detail = f"the log driver is {driver}, and the engine holds {len(log)} bytes of output"
-        return judged("no engine log", driver == "none" and not log, detail, _OTHER_ENGINE)
-
     async def _guest(self, seen: Seen) -> Finding:
         boot = self._sandbox.boot
         command = "for s in INT TERM STOP KILL; do kill -$s 1; done; true"
@@ -187,7 +194,32 @@ def _privileges(seen: Seen) -> Iterator[Finding]:
 
 
 def _mounts(seen: Seen, details: dict[str, Any]) -> Finding:
-    binds = [mount["Destination"] for mount in details["Mounts"] if mount["Type"] == "bind"]
+    binds = [each["Destination"] for each in details.get("Mounts", ()) if each["Type"] == "bind"]
     found = ", ".join([*binds, *seen.sockets])
     remedy = "Take the mount out of the engine's defaults, or the socket out of the image."
-    return judged("no host mounts", not found, found or "no bind mount, and no socket", remedy)
+    clean = "no bind mount, and no socket" if details else "no socket"
+    return judged("no host mounts", not found, found or clean, remedy)
+
+
+def _inotify(seen: Seen, policy: Policy) -> Finding:
+    """As the container sees them, since its kernel need not be this machine's."""
+    wanted = {
+        "max_user_instances": _USUAL_INSTANCES,
+        "max_user_watches": policy.container.watches,
+        "max_queued_events": _USUAL_QUEUE,
+    }
+    if seen.inotify.keys() != wanted.keys():
+        return Finding("inotify", "skipped", "this runtime does not show fs.inotify.*")
+    detail = ", ".join(f"fs.inotify.{name} = {value}" for name, value in seen.inotify.items())
+    if low := [f"fs.inotify.{n}={least}" for n, least in wanted.items() if seen.inotify[n] < least]:
+        remedy = f"Past these, receipts need scans, which are slower: `sysctl -w {' '.join(low)}`."
+        return Finding("inotify", "note", detail, remedy)
+    return Finding("inotify", "ok", detail)
+
+
+async def _no_log(engine: Engine, details: dict[str, Any]) -> Finding:
+    driver, log = details["HostConfig"]["LogConfig"]["Type"], b""
+    with suppress(EngineError):  # Docker refuses to read a log that it does not keep.
+        log = await engine.run(engine.api.logs, details["Id"])
+    detail = f"the log driver is {driver}, and the engine holds {len(log)} bytes of output"
+    return judged("no engine log", driver == "none" and not log, detail, _OTHER_ENGINE)
