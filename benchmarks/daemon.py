@@ -11,7 +11,8 @@ from benchmarks import peer
 from benchmarks.measuring import Row, at_most, faster, interleaved, within
 from benchmarks.served import Served, serving
 from geode_sandbox import Pool
-from geode_sandbox.supervisor.remote.client import socket_address
+from geode_sandbox.core.sockets import short_address
+from geode_sandbox.supervisor.remote.client import socket_path
 
 LIVE = 100
 
@@ -64,7 +65,7 @@ async def _live(served: Served) -> Row:
 async def _slow_reader(served: Served) -> Row:
     """Two sessions do the same work. One has a reader that reads nothing."""
     watched, alone = await served.new(), await served.new()
-    with socket.socket(socket.AF_UNIX) as reader, socket_address() as address:
+    with socket.socket(socket.AF_UNIX) as reader, short_address(socket_path()) as address:
         reader.connect(address)
         reader.sendall(f"GET {watched}/events HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
         stalled, free = await interleaved(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from geode_sandbox.core.disk import sync, sync_path
 from geode_sandbox.core.errors import StorageError
 
 
@@ -45,12 +46,8 @@ def replace_private(path: Path, data: bytes) -> None:
         with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
-            os.fsync(descriptor)
+            sync(descriptor)
         os.replace(unfinished, path)
     finally:
         Path(unfinished).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    sync_path(path.parent)

@@ -16,6 +16,7 @@ from aiohttp.typedefs import Middleware
 from geode_sandbox.config.daemon import DaemonSettings
 from geode_sandbox.config.settings import fall_back_on, read_settings
 from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.sockets import short_address
 from geode_sandbox.daemon.api.access import Listener, listener, token_guard
 from geode_sandbox.daemon.api.app import application
 from geode_sandbox.daemon.daemon import Daemon
@@ -25,7 +26,7 @@ from geode_sandbox.daemon.readiness import check_readiness
 from geode_sandbox.daemon.schedule.scheduler import Scheduler
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.store.state import open_state
-from geode_sandbox.supervisor.remote.client import socket_address, socket_path
+from geode_sandbox.supervisor.remote.client import socket_path
 from geode_sandbox.supervisor.watchers import announce
 
 _LAST_REPLIES_SECONDS = 2
@@ -149,7 +150,7 @@ async def _listen(runner: web.AppRunner, where: Listener) -> str:
 
 async def _listen_on_socket(runner: web.AppRunner) -> None:
     # Its folder is the owner's alone, so nobody can connect before the mode is set.
-    with socket_address() as address:
+    with short_address(socket_path()) as address:
         await web.UnixSite(runner, address).start()
     socket_path().chmod(0o600)
 

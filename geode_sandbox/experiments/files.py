@@ -1,11 +1,11 @@
 """Reading and durably writing an experiment's files."""
 
 import fcntl
-import os
 from pathlib import Path
 from typing import Any, TypeVar
 
 from geode_sandbox.config.private_files import replace_private
+from geode_sandbox.core.disk import sync, sync_path
 from geode_sandbox.core.errors import StorageError, UsageError
 from geode_sandbox.crucible.documents import Document, format_json, parse_json
 
@@ -52,7 +52,7 @@ def append_once(path: Path, line: str) -> None:
         if data not in file.readlines():
             file.write(data)
             file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
 
 
 def _make_folder(folder: Path) -> None:
@@ -64,8 +64,4 @@ def _make_folder(folder: Path) -> None:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise StorageError(f"{folder} cannot be made: {error.strerror}. Check the path.") from error
-    descriptor = os.open(folder.parent, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    sync_path(folder.parent)

@@ -37,7 +37,8 @@ def program(command: list[str]) -> Callable[[dict[str, Any]], Awaitable[bytes]]:
             try:
                 code = await process.wait()
             except asyncio.CancelledError:
-                with suppress(ProcessLookupError):
+                # macOS refuses a signal for a group that has only zombies.
+                with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
                 await process.wait()
                 raise

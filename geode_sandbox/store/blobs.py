@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from geode_sandbox.config.secrets import seal, unseal
+from geode_sandbox.core.disk import sync_path
 from geode_sandbox.core.files import MAX_STORED_FILE
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.store.database import damaged, explained
@@ -181,17 +182,17 @@ class Deposit:
         with explained(self._blobs.folder):
             for digest, path in self._files.items():
                 if not (self._blobs.folder / digest.hex()).exists():
-                    _sync(path)
+                    sync_path(path)
 
     def insert(self, connection: sqlite3.Connection) -> None:
         if not self._rows and not self._files:
             return
         for digest, path in self._files.items():
             if not (target := self._blobs.folder / digest.hex()).exists():
-                _sync(path)
+                sync_path(path)
                 path.rename(target)
         if self._files:
-            _sync(self._blobs.folder)
+            sync_path(self._blobs.folder)
         connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", self._rows.values())
         charged = 0 if self._room is None else self._waiting
         held = b"".join([*self._rows, *self._files])
@@ -216,11 +217,3 @@ class Deposit:
 
 def _split(digests: bytes) -> list[bytes]:
     return [digests[at : at + _DIGEST_SIZE] for at in range(0, len(digests), _DIGEST_SIZE)]
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from geode_sandbox.core.disk import sync
 from geode_sandbox.core.errors import StorageError
 
 _BUSY_SECONDS = 60
@@ -88,7 +89,7 @@ def _create(path: Path, migrations: Sequence[str]) -> None:
                     f"BEGIN; {';'.join(migrations)}; PRAGMA user_version = {len(migrations)};"
                     "COMMIT; PRAGMA journal_mode = WAL"
                 )
-            os.fsync(file)
+            sync(file.fileno())
         unfinished.rename(path)
 
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import closing
 from pathlib import Path
 
+from geode_sandbox.core.sockets import short_address
 from geode_sandbox.store.state import StateFolder
 
 _PATIENCE = 10
@@ -18,7 +19,8 @@ async def live_screen(state: StateFolder, key: int) -> bytes:
     """Empty where the session is not open, or has not used its desktop."""
     try:
         async with asyncio.timeout(_PATIENCE):
-            reader, writer = await asyncio.open_unix_connection(screen_socket(state, key))
+            with short_address(screen_socket(state, key)) as address:
+                reader, writer = await asyncio.open_unix_connection(address)
             with closing(writer):
                 return await reader.read()
     except OSError:

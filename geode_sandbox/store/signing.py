@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from geode_sandbox.core.disk import sync
 from geode_sandbox.store.database import damaged, explained, folder_lock, too_new
 from geode_sandbox.store.state import StateFolder
 
@@ -38,5 +39,5 @@ def _create(path: Path, state: StateFolder) -> None:
         with open(os.open(unfinished, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, 0o600), "wb") as file:
             file.write(_HEADING + Ed25519PrivateKey.generate().private_bytes_raw())
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         unfinished.rename(path)

@@ -50,6 +50,12 @@ class Engine:
         """Of the two, only Podman tells whether it is rootless in a field of its own."""
         return "Podman" if "Rootless" in self.facts else "Docker"
 
+    @functools.cached_property
+    def platform(self) -> str:
+        """Its own, such as linux/arm64, whatever DOCKER_DEFAULT_PLATFORM says. It may block."""
+        with self.explained():
+            return "{Os}/{Arch}".format_map(self.api.version())
+
     @property
     def cpus(self) -> int:
         """The highest CPU limit that the engine accepts."""

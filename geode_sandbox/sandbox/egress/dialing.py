@@ -102,8 +102,8 @@ class Dialer:
             return None
         if target in self._upstream:
             return self._upstream[target]
-        bypassed = urllib.request.proxy_bypass_environment(str(target), self._proxies)  # type: ignore[attr-defined]
-        return None if bypassed else self._proxies.get(scheme) or self._proxies.get("all")
+        proxy = self._proxies.get(scheme) or self._proxies.get("all")
+        return None if proxy and urllib.request.proxy_bypass(str(target)) else proxy
 
     async def _through(self, proxy: str, target: Target, plain_http: bool) -> Line:
         url, server = _parse_proxy(proxy)

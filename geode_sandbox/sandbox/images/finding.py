@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 from docker.errors import APIError, NotFound
 
@@ -30,6 +30,7 @@ class Image:
     labels: dict[str, str]
     entrypoint: tuple[str, ...] = ()
     healthcheck: dict[str, Any] = field(default_factory=dict)
+    platform: str = ""
 
 
 def find_image(engine: Engine, name: str, report: Report) -> Image:
@@ -77,6 +78,7 @@ def inspect_image(engine: Engine, reference: str, name: str) -> Image | None:
         labels=config.get("Labels") or {},
         entrypoint=tuple(filter(None, config.get("Entrypoint") or ())),
         healthcheck=config.get("Healthcheck") or {},
+        platform=f"{details['Os']}/{details['Architecture']}",
     )
 
 
@@ -96,6 +98,11 @@ def _pulled_image(engine: Engine, name: str, report: Report) -> Image:
     except ProgramFailed as error:
         if FULL_DISK in str(error).lower():
             raise failure(f"Pulling the image {name!r} failed", str(error)) from error
+        if "no matching manifest" in str(error):
+            raise UsageError(
+                f"The image {name!r} is not made for {engine.platform}. Choose another with "
+                "--image, or `docker pull --platform` one that this engine can emulate."
+            ) from error
         raise UsageError(
             f"The image {name!r} is not on this machine and could not be pulled. Check the name, "
             "use `docker login` or `docker load`, or choose another with --image.\n"
@@ -104,9 +111,10 @@ def _pulled_image(engine: Engine, name: str, report: Report) -> Image:
     return _just_made(engine, name, name)
 
 
-def _pull(engine: Engine, name: str, report: Report) -> None:
+def _pull(engine: Engine, name: str, report: Report, *options: str) -> None:
     report(f"Pulling {name}")
-    run_program(engine.command("pull", name), lambda line: report(f"Pulling {name}: {line}"))
+    command = engine.command("pull", *options, name)
+    run_program(command, lambda line: report(f"Pulling {name}: {line}"))
 
 
 def _build(engine: Engine, recipe: Recipe, report: Report) -> None:
@@ -132,7 +140,7 @@ def _can_have_parent(engine: Engine, recipe: Recipe, report: Report) -> bool:
     if inspect_image(engine, recipe.parent, recipe.parent):
         return True
     try:
-        _pull(engine, recipe.parent, report)
+        _pull(engine, recipe.parent, report, f"--platform={engine.platform}")
     except ProgramFailed as error:
         if can_bootstrap():
             return False
@@ -149,6 +157,7 @@ def _build_on_parent(engine: Engine, recipe: Recipe, report: Report) -> None:
     command = engine.command(
         "build",
         "--force-rm",
+        f"--platform={engine.platform}",
         f"--file={recipe.folder / recipe.dockerfile}",
         f"--build-arg=PARENT={recipe.parent}",
         f"--build-arg=PACKAGES={' '.join(recipe.packages)}",
@@ -160,10 +169,19 @@ def _build_on_parent(engine: Engine, recipe: Recipe, report: Report) -> None:
 
 
 def _build_from_mirror(engine: Engine, recipe: Recipe, report: Report) -> None:
-    changes = [f"--change={line}" for line in [*recipe.settings, f"LABEL {recipe.label}"]]
     # Not a pipe: the engine would tag whatever a failed mmdebstrap had written so far.
     with scratch_file() as archive:
         bootstrap(recipe, archive, report)
-        archive.seek(0)
         report("importing")
-        run_program(engine.command("import", *changes, "-", recipe.tag), report, stdin=archive)
+        import_image(
+            engine, archive, recipe.tag, [*recipe.settings, f"LABEL {recipe.label}"], report
+        )
+
+
+def import_image(
+    engine: Engine, archive: IO[bytes], tag: str, settings: list[str], report: Report
+) -> None:
+    """From a tar of files for the engine's own processor, and lines as a Dockerfile has them."""
+    archive.seek(0)
+    options = [f"--platform={engine.platform}", *(f"--change={line}" for line in settings)]
+    run_program(engine.command("import", *options, "-", tag), report, stdin=archive)

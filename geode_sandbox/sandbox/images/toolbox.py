@@ -8,11 +8,12 @@ from typing import IO
 
 from docker.types import Mount
 
+from geode_sandbox.core.errors import EngineError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.guest.places import TOOLBOX as MOUNT_POINT
 from geode_sandbox.sandbox.docker.engine import Engine, failure
 from geode_sandbox.sandbox.images.build_lock import build_lock
-from geode_sandbox.sandbox.images.finding import built_image, inspect_image
+from geode_sandbox.sandbox.images.finding import built_image, import_image, inspect_image
 from geode_sandbox.sandbox.images.programs import ProgramFailed, run_program, scratch_file
 from geode_sandbox.sandbox.images.recipe import IMAGE_LABEL, TOOLBOX, digest
 
@@ -49,11 +50,17 @@ def toolbox_mount() -> Mount:
 def fill_toolbox(engine: Engine, report: Report) -> None:
     """Blocks. Safe to call again, from many processes at once, and after a killed fill."""
     image = built_image(engine, TOOLBOX, report)
+    if image.platform != engine.platform:
+        raise EngineError(
+            f"{TOOLBOX.tag} is for {image.platform}, and this engine is {engine.platform}. "
+            "Remove our images with `docker image rm`, and the next use builds them here."
+        )
     label = f"{TOOLBOX_LABEL}={TOOLBOX.tag}"
     command = engine.command(
         "run",
         "--rm",
         "--interactive",
+        f"--platform={engine.platform}",
         "--network=none",
         "--cap-drop=ALL",
         "--security-opt=no-new-privileges",
@@ -84,12 +91,11 @@ def guest_image(engine: Engine, report: Report) -> str:
         report("Building the guest image")
         mount = f"--mount=src={toolbox_name()},dst={MOUNT_POINT},readonly"
         pack = ("tar", "--create", "--directory=/", MOUNT_POINT[1:])
-        options = ("--rm", "--network=none", "--log-driver=none", mount)
-        label = f"--change=LABEL {IMAGE_LABEL}=guest"
+        options = ("--rm", f"--platform={engine.platform}", "--network=none", "--log-driver=none")
+        command = engine.command("run", *options, mount, TOOLBOX.tag, *pack)
         try:
-            run_program(engine.command("run", *options, TOOLBOX.tag, *pack), report, stdout=archive)
-            archive.seek(0)
-            run_program(engine.command("import", label, "-", tag), report, stdin=archive)
+            run_program(command, report, stdout=archive)
+            import_image(engine, archive, tag, [f"LABEL {IMAGE_LABEL}=guest"], report)
         except ProgramFailed as error:
             raise failure("Building the guest image failed", str(error)) from error
     return tag

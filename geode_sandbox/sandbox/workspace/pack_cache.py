@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from geode_sandbox.core.disk import sync
 from geode_sandbox.core.errors import StorageError
 from geode_sandbox.sandbox.workspace.objects import Objects
 from geode_sandbox.sandbox.workspace.packs import object_ids, write_pack
@@ -128,7 +129,7 @@ class PackCache:
 
 def _publish(path: Path, out: IO[bytes], name: str) -> None:
     out.flush()
-    os.fsync(out.fileno())
+    sync(out.fileno())
     path.replace(path.with_name(name))
 
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,9 @@ import h11
 
 from geode_sandbox.config.folders import state_folder
 from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.sockets import short_address
 
 MAX_BODY = 2**20
-
-_MAX_ADDRESS = 100
 
 
 class DaemonAbsent(GeodeError):
@@ -40,20 +38,6 @@ class DaemonRefused(GeodeError):
 
 def socket_path() -> Path:
     return state_folder() / "daemon.sock"
-
-
-@contextmanager
-def socket_address() -> Iterator[str]:
-    """An address has room for only about 100 bytes, so a deep folder is named by a descriptor."""
-    path = socket_path()
-    if len(os.fsencode(path)) <= _MAX_ADDRESS:
-        yield str(path)
-        return
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        yield f"/proc/self/fd/{folder}/{path.name}"
-    finally:
-        os.close(folder)
 
 
 async def ask_daemon(method: str, path: str, body: Any = None) -> Any:
@@ -104,7 +88,7 @@ async def _json(pieces: AsyncIterator[bytes]) -> Any:
 @asynccontextmanager
 async def _exchange(method: str, path: str, body: Any) -> AsyncIterator[AsyncIterator[bytes]]:
     try:
-        with socket_address() as address:
+        with short_address(socket_path()) as address:
             reader, writer = await asyncio.open_unix_connection(address)
     except OSError as error:
         raise DaemonAbsent("No daemon is running. Start one with `geode-sandbox serve`.") from error

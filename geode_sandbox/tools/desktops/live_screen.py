@@ -1,10 +1,11 @@
 """Gives viewers the screen as it is now. It costs nothing until one looks, and stores nothing."""
 
 import asyncio
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.core.sockets import short_address
 from geode_sandbox.store.screens import screen_socket
 from geode_sandbox.store.state import StateFolder
 from geode_sandbox.tools.desktops.driver import Driver, DriverFault
@@ -24,9 +25,9 @@ class LiveScreen:
     async def open(self) -> None:
         if self._server is None:
             path = screen_socket(self._state, self._key)
-            with suppress(OSError):  # The path is too long. A viewer then shows the receipts'.
-                self._server = await asyncio.start_unix_server(self._serve, path)
-                self._workshop.closing.push_async_callback(self._close, self._server, path)
+            with short_address(path) as address:
+                self._server = await asyncio.start_unix_server(self._serve, address)
+            self._workshop.closing.push_async_callback(self._close, self._server, path)
 
     async def _close(self, server: asyncio.Server, path: Path) -> None:
         server.close()
