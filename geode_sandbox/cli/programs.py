@@ -76,7 +76,7 @@ def run_terminal(name: str | None) -> None:
 
     async def run() -> CallResult:
         watchers = {"on_event": progress, "approver": progress.approver}
-        async with Session.resume(name, keep=True, **watchers) as session:  # type: ignore[arg-type]
+        async with Session.resume(name, visit=True, **watchers) as session:  # type: ignore[arg-type]
             with _terminal_restored():
                 streams = {"keys": all_input(), "screen": show, "on_sent": connected}
                 return await session.terminal(

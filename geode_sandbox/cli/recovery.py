@@ -25,7 +25,7 @@ def undo(
     from geode_sandbox.supervisor.stored.restoring import shortfalls
 
     async def run() -> tuple[str, CallResult]:
-        async with Session.resume(session, keep=True, on_event=progress) as opened:
+        async with Session.resume(session, visit=True, on_event=progress) as opened:
             return opened.id, await opened.undo(to)
 
     with Progress(calls=False) as progress:
@@ -66,7 +66,7 @@ def fork(
 
     async def run() -> tuple[str, str]:
         async with (
-            Session.resume(session, keep=True, on_event=progress) as parent,
+            Session.resume(session, visit=True, on_event=progress) as parent,
             parent.fork(at, id=id, keep=True) as child,
         ):
             return parent.id, child.id

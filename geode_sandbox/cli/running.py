@@ -105,9 +105,8 @@ def execute(
     if fixed := [name for name, value in {**chosen, "id": id, "repo": repo}.items() if value]:
         option = fixed[0].replace("_", "-")
         raise UsageError(f"A session keeps its own --{option}. Leave out that or --session.")
-    return run_program(
-        Session.resume, {"id": session, "keep": not rm}, program, stdin, timeout, json
-    )
+    ending = {"keep": False} if rm else {"visit": True}
+    return run_program(Session.resume, {"id": session, **ending}, program, stdin, timeout, json)
 
 
 def read_task(task: str) -> str:

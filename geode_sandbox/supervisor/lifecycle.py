@@ -134,6 +134,7 @@ async def reopen(
     watchers: Watchers,
     rebuild: bool = False,
     patient: bool = True,
+    visit: bool = False,
 ) -> AsyncIterator[Wiring]:
     """Unless `patient`, a call that is still running from before is killed, not waited for."""
 
@@ -157,6 +158,7 @@ async def reopen(
             policy = Policy.model_validate(records.record.policy)
             secrets = sealed_secrets(policy, records.record.secrets)
             records.update(is_open=True, options=options.model_dump(), secrets=secrets)
+            records.record.options["keep"] |= visit  # For this time only, so it is not stored.
             async with _running(records, watchers, loader, provide, patient) as wiring:
                 yield wiring
 

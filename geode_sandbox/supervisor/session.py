@@ -78,15 +78,17 @@ class Session:
         id: str | None = None,
         *,
         rebuild: bool = False,
+        visit: bool = False,
         **options: Any,
     ) -> AsyncIterator["Session"]:
         """Open a session again, with its own options unless others are given.
 
         A call that was running when its supervisor died is waited for, and never run again.
-        `rebuild` allows a new container where the old one is gone.
+        `rebuild` allows a new container where the old one is gone. A `visit` keeps the container
+        this time, even of a session that is to remove it at its end.
         """
         watchers = Watchers.take_from(options)
-        async with lifecycle.reopen(id, options, watchers, rebuild) as wiring:
+        async with lifecycle.reopen(id, options, watchers, rebuild, visit=visit) as wiring:
             yield cls(wiring)
 
     @asynccontextmanager

@@ -1,5 +1,6 @@
 import json
 
+from geode_sandbox.supervisor.stored.records import Records
 from tests import images
 from tests.helpers import gsb, make_repo, write_replay
 from tests.supervisor.receipting import left_in_engine
@@ -47,3 +48,14 @@ def test_a_fork_survives_its_parent_and_the_two_leave_nothing(home, tmp_path):
     assert (repo / "a").read_text() == "2\n3\n"
     succeed("rm", "grandchild")
     assert left_in_engine() == []
+
+
+def test_a_visit_keeps_the_container_and_the_wish_to_remove_it(home, tmp_path):
+    start(tmp_path, "echo 1 > a")
+    records = Records.find("parent")
+    # As a crash leaves a session that was run with --rm.
+    records.update(options=records.record.options | {"keep": False})
+    for visit in (["undo", "parent"], ["fork", "parent"], ["exec", "--session=parent", "true"]):
+        succeed(*visit)
+        record = Records.find("parent").record
+        assert record.container and record.options["keep"] is False
