@@ -33,7 +33,7 @@ def init(
     campaign: Annotated[str | None, Option("--id", metavar="ID", help="The campaign's id.")] = None,
     trials: Annotated[int, Option(metavar="N", min=1, help="Trials of each task.")] = 3,
     attempts: Annotated[int, Option(metavar="N", min=1, help="Changes to try.")] = 5,
-    budget: Annotated[float, Option(metavar="USD", help="Start no attempt past this cost.")] = 100,
+    budget: Annotated[float, Option(metavar="USD", help="Stop the campaign at this cost.")] = 100,
     json: o.Json = False,
 ) -> None:
     """Write a campaign's config, and keep half of the tasks back for the seal."""

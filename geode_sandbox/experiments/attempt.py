@@ -108,8 +108,10 @@ class Attempt:
         if repository.target(mark_of(repository, contract)) != NO_COMMIT:
             return self._duplicate()
         with Measurement(self._lab, contract, self._folder) as self._measurement:
-            left = self._request.remaining_budget.wall_seconds - self._elapsed
-            arms = await self._measurement.run(min(left, contract.budget.max_wall_seconds))
+            left = self._request.remaining_budget
+            seconds = min(left.wall_seconds - self._elapsed, contract.budget.max_wall_seconds)
+            # The contract's own limit on cost stops nothing. It is a veto, and so a final REJECT.
+            arms = await self._measurement.run(seconds, left.cost_usd - self._usage.cost_usd)
         verdict = self._verdict = decide(contract, *arms)
         if verdict.metric.paired_improvement is not None:
             normal_end, codes = self._lab.assay.normal_end, self._measurement.codes

@@ -21,7 +21,7 @@ from geode_sandbox.crucible.evidence import (
     unmeasured_row,
 )
 from geode_sandbox.crucible.records import FailureCode
-from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result, unmeasured
+from geode_sandbox.experiments.assays.base import OUT_OF_MONEY, TIMEOUT, Order, Result, unmeasured
 from geode_sandbox.experiments.candidates import check_limits
 from geode_sandbox.experiments.checkouts import Checkout, evaluator_digest
 from geode_sandbox.experiments.files import write_once
@@ -62,17 +62,18 @@ class Measurement:
         for checkout in self._checkouts.values():
             checkout.remove()
 
-    async def run(self, seconds: float) -> tuple[Evidence, Evidence]:
+    async def run(self, seconds: float, dollars: float) -> tuple[Evidence, Evidence]:
+        """Both limits are for the two arms together."""
         if self._policies["baseline"] == self._policies["candidate"]:
             self._lab.emit(Notice("The policy file is unchanged, so both arms are the same agent."))
         deadline = time.monotonic() + seconds
-        baseline = self._attest("baseline", await self._measure("baseline", deadline))
+        baseline = self._attest("baseline", await self._measure("baseline", deadline, dollars))
         if not baseline.is_clean:
             result = unmeasured(SKIPPED, "The baseline could not be measured.")
         elif self._contract.stage == "train" and not can_be_beaten(self._contract, baseline):
             result = unmeasured(UNREACHABLE, "Even a perfect score would not be kept.")
         else:
-            result = await self._measure("candidate", deadline)
+            result = await self._measure("candidate", deadline, dollars - self.usage.cost_usd)
         candidate, self.codes = self._attest("candidate", result), result.codes
         self._preflight()
         return baseline, candidate
@@ -95,7 +96,7 @@ class Measurement:
             )
         self._lab.assay.check_tasks(contract.tasks)
 
-    async def _measure(self, arm: Arm, deadline: float) -> Result:
+    async def _measure(self, arm: Arm, deadline: float, dollars: float) -> Result:
         def emit(event: Event) -> None:
             if isinstance(event, Working):
                 event = Working(f"{arm}: {event.status}")
@@ -103,9 +104,10 @@ class Measurement:
 
         if (began := time.monotonic()) >= deadline:
             return unmeasured(TIMEOUT, "No time was left.")
-        order = Order(
-            self._contract, self._policies[arm], deadline - began, self._folder / arm, emit
-        )
+        if dollars <= 0:
+            return unmeasured(OUT_OF_MONEY, "No money was left.")
+        folder = self._folder / arm
+        order = Order(self._contract, self._policies[arm], deadline - began, dollars, folder, emit)
         result = await self._lab.assay.run(order)
         seconds = max(result.usage.wall_seconds, time.monotonic() - began)
         return replace(result, usage=result.usage.lasting(seconds))

@@ -60,7 +60,7 @@ async def seal(attempt: Path, pack: Path, emit: Observer) -> Decision:
             emit(Notice("This test has already been run, so no task was run again."))
         else:
             plan = _plan(lab.repository, bundle, contract)
-            await _test(lab, packs, plan, contract, folder)
+            await _test(lab, packs, plan, contract, folder, config.limits.max_cost_usd)
         decision = conclude(plan, contract, lab.repository.stored(_attestation(contract)))
         write_once(attempt / "train.bundle.json", bundle)
         write_once(folder / "test.contract.json", contract)
@@ -141,14 +141,20 @@ def _plan(repository: Repository, bundle: Bundle, contract: Contract) -> SealedP
 
 
 async def _test(
-    lab: Laboratory, packs: Packs, plan: SealedPlan, contract: Contract, folder: Path
+    lab: Laboratory,
+    packs: Packs,
+    plan: SealedPlan,
+    contract: Contract,
+    folder: Path,
+    dollars: float,
 ) -> None:
     await lab.prepare()
     with Measurement(lab, contract, folder) as measurement:
         packs.spend(plan, contract)  # All that could refuse has passed, and no task has run.
         result: dict[str, Any]
         try:
-            result = attest(plan, contract, await measurement.run(plan.wall_timeout_seconds))
+            arms = await measurement.run(plan.wall_timeout_seconds, dollars)
+            result = attest(plan, contract, arms)
         except (GeodeError, OSError) as error:
             lab.emit(Notice(str(error)))
             result = attest_failure(plan, _failure_class(error))

@@ -1,8 +1,13 @@
 """Producers that misbehave, and the limits of a campaign."""
 
+import pytest
+
+from geode_sandbox.core.messages import Usage
 from geode_sandbox.crucible.contract import Contract
+from geode_sandbox.crucible.evidence import ARMS
 from geode_sandbox.experiments.endings import mark_of
 from geode_sandbox.experiments.repository import Repository
+from geode_sandbox.models.prices import cost_usd
 from tests.cli.commands import own_containers
 from tests.experiments.world import GOOD, outcome, read
 from tests.helpers import git
@@ -106,3 +111,25 @@ def test_tasks_that_change_during_a_measurement_void_it(world):
     assert "hard-a/instruction.md" in read(attempt, "error")["message"]
     assert read(attempt, "record")["usage"]["calls"] == 3
     assert not any("fingerprints" in name for name in world.refs())
+
+
+@pytest.mark.parametrize(
+    ("replies", "failures"),
+    [
+        (1, ["cost_budget_exhausted", "paired_arm_skipped"]),
+        (5, [None, "cost_budget_exhausted"]),
+    ],
+)
+def test_an_arm_is_stopped_when_the_campaigns_money_is_spent(world, monkeypatch, replies, failures):
+    price = cost_usd("zai", "glm-5.3", Usage(input_tokens=100, output_tokens=20))
+
+    def change(values):
+        values["train_plan"]["assay_config"].update(model="zai/glm-5.3", parallel=1)
+        values["limits"].update(max_cost_usd=0.25 + (replies - 0.5) * price, max_attempts=2)
+
+    monkeypatch.setenv("ZAI_API_KEY", "made-up")
+    summary, (attempt,) = world.search("one", [GOOD], change)
+    assert outcome(attempt) == ("INVALID", "infrastructure_contamination")
+    assert [read(attempt, f"{arm}.attested").get("failure_class") for arm in ARMS] == failures
+    assert (summary["stop_reason"], len(world.model.requests)) == ("cost_budget", replies)
+    assert own_containers() == []

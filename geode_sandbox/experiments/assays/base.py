@@ -15,6 +15,7 @@ from geode_sandbox.crucible.records import FailureCode
 from geode_sandbox.experiments.config import ListedTask
 
 TIMEOUT = "evaluator_timeout"
+OUT_OF_MONEY = "cost_budget_exhausted"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Order:
     directives: str
     """The text of the arm's policy file."""
     seconds: float
+    dollars: float
     folder: Path
     """For the assay's own logs. It does not exist yet."""
     emit: Observer

@@ -11,7 +11,7 @@ from pydantic import Field
 from geode_sandbox.bench.failures import Invalid
 from geode_sandbox.bench.job_folder import TaskEntry, Trial, read_tries
 from geode_sandbox.bench.jobs import run_job
-from geode_sandbox.bench.runner import Standing
+from geode_sandbox.bench.runner import BUDGET_SPENT, Standing
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.tasks import load_task
 from geode_sandbox.config.policy import load_policy
@@ -19,7 +19,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Observer, Working
 from geode_sandbox.crucible.contract import RelativePath, Task
 from geode_sandbox.crucible.documents import Part, Positive, Text, checked
-from geode_sandbox.experiments.assays.base import TIMEOUT, Order, Result
+from geode_sandbox.experiments.assays.base import OUT_OF_MONEY, TIMEOUT, Order, Result
 from geode_sandbox.experiments.assays.harbor_results import failure_of, read_trials
 from geode_sandbox.experiments.config import ListedTask
 from geode_sandbox.experiments.model_usage import check_model, timeline_of
@@ -53,6 +53,7 @@ class HarborAssay:
         own = self._settings = checked(_Settings, settings, "assay_config")
         self._harness, self.policy_path = harness, own.policy_path
         self._model = f"{own.provider}/{own.model}" if own.provider else own.model
+        self._is_priced = False
         try:
             policy = load_policy("benchmark").overridden(own.permissions)
             self._policy = policy.overridden({"network": {"mode": own.network}})
@@ -63,7 +64,7 @@ class HarborAssay:
             raise UsageError("assay_config.permissions: a task runs as its image's user.")
 
     async def prepare(self) -> None:
-        await check_model(self._model, self._settings.base_url, "assay_config")
+        self._is_priced = await check_model(self._model, self._settings.base_url, "assay_config")
 
     async def identify(self, listed: Sequence[ListedTask], emit: Observer) -> list[Task]:
         emit(Working("Reading the tasks"))
@@ -112,9 +113,13 @@ class HarborAssay:
         names = [task.task_id for task in order.plan.tasks]
         entries = [TaskEntry(name=name, path=str(self._harness / name)) for name in names]
         settings = self._job_settings(order.directives, order.plan.trials_per_task)
+        if self._is_priced:
+            settings = settings.model_copy(update={"budget": order.dollars})
         try:
             async with asyncio.timeout(order.seconds) as limit:
-                await run_job(entries, order.folder, settings, watch)
+                job = await run_job(entries, order.folder, settings, watch)
+            if job.halted == BUDGET_SPENT:
+                failure = failure or OUT_OF_MONEY
         except TimeoutError:
             failure = failure or TIMEOUT
         trials = [trial for _, trial in read_tries(order.folder)]

@@ -5,10 +5,11 @@ from typing import Any
 
 from geode_sandbox.bench.failures import INTERRUPTIONS
 from geode_sandbox.bench.job_folder import Trial
+from geode_sandbox.bench.runner import BUDGET_SPENT
 from geode_sandbox.config.policy import TOOL_NAMES, ToolPolicy
 from geode_sandbox.crucible.documents import format_json
 from geode_sandbox.crucible.evidence import NO_USAGE, Row, unmeasured_row
-from geode_sandbox.experiments.assays.base import Result
+from geode_sandbox.experiments.assays.base import OUT_OF_MONEY, Result
 from geode_sandbox.experiments.model_usage import usage_of
 
 Timeline = list[dict[str, Any]]
@@ -20,6 +21,8 @@ _MALFORMED = ("tool_not_available", "invalid_tool_input")
 
 
 def failure_of(trial: Trial) -> str | None:
+    if trial.error == BUDGET_SPENT:
+        return OUT_OF_MONEY
     if trial.status != "scored":
         return _FAILURES.get(trial.cause or "", "harbor_environment_error")
     return None if trial.reward is not None and 0 <= trial.reward <= 1 else _FAILURES["verifier"]
