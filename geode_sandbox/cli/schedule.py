@@ -195,7 +195,7 @@ def _report(verb: str, job: "Job", json: bool) -> None:
     if json:
         print_json(job.to_json())
     else:
-        say(f"{verb} {job.name}: {job.timing}." + f" Next: {_next(job)}." * bool(job.due))
+        say(f"{verb} {job.name}: {job.timing}." + (f" Next: {_next(job)}." if job.due else ""))
     if job.due and not _has_daemon():
         complain(f"{_NO_DAEMON}, or the job will not run.")
 

@@ -80,7 +80,7 @@ class Daemon:
 
     async def sweep(self) -> None:
         """It removes containers as `gc` would, but no records, and nothing of a command's."""
-        self.ledger.sweep()
+        await in_thread(self.ledger.sweep)
         state, oldest = self.ledger.state, time.time() - collecting.IDLE_DAYS * 86400
         backend = await in_thread(
             lambda: open_backend(choose_options(**self.terms.options).backend)
@@ -88,13 +88,9 @@ class Daemon:
         # A crash leaves the pool's locks. Another machine's containers can have our owner's label.
         left = {lock.name for lock in state.subfolder("locks").iterdir()}
         removed = await collecting.remove_orphans(backend, state, left)
-        for record, mode in self.ledger.sessions():
-            if (
-                mode != "ipc"
-                and record.container
-                and not record.is_open
-                and record.used_at < oldest
-            ):
+        for record, mode in await in_thread(self.ledger.sessions):
+            is_stopped = record.container and not record.is_open
+            if mode != "ipc" and is_stopped and record.used_at < oldest:
                 async with self.lanes.session(record.id, patient=True):
                     removed += await collecting.remove_idle(state, record)
         if removed:

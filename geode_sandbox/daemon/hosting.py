@@ -31,7 +31,7 @@ _OF_THE_CONTAINER = ("image", "env", "setup", "no_cache", "backend")
 
 
 class Hosting:
-    """Whoever calls `session`, `stop` or `remove` holds that session's lane."""
+    """Whoever calls `session` or `remove` holds that session's lane."""
 
     def __init__(self, settings: DaemonSettings, terms: Terms, ledger: Ledger) -> None:
         self.live, self.feeds, self.desk = LiveSessions(settings), Feeds(), Desk()
@@ -139,12 +139,11 @@ class Hosting:
     def _ears(self, name: str, mode: Mode) -> dict[str, Any]:
         doors = self._settings.approvers
         ask = partial(self.desk.ask, name, doors, partial(self.feeds.publish, name))
+        schedule = self.schedule if mode == "daemon" else None
         return {
             "on_event": self.observer(name),
             "approver": self.approver_for(name) or (ask if doors else None),
-            "schedule": partial(self.schedule, name)
-            if self.schedule and mode == "daemon"
-            else None,
+            "schedule": schedule and partial(schedule, name),
         }
 
 

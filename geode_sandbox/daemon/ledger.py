@@ -125,10 +125,13 @@ class Ledger:
         """Forget old results, and the sessions that `rm` has removed."""
         oldest = time.time() - RESULTS_KEPT_SECONDS
         self._database.query(f"{_DELETE_ENDED} AND accepted_at < ?", oldest)
-        for name, key, mode in self._database.query("SELECT id, key, mode FROM sessions"):
-            if key and not self._hosted(name, key, mode):
-                self._database.query(f"{_DELETE_ENDED} AND session = ?", name)
-                self._database.query("DELETE FROM sessions WHERE key = ?", key)
+        rows = self._database.query("SELECT id, key, mode FROM sessions WHERE key != 0")
+        gone = [(key,) for name, key, mode in rows if not self._hosted(name, key, mode)]
+        with self._database.transaction() as connection:
+            # By key, since a new session may have taken the name meanwhile.
+            named = "SELECT id FROM sessions WHERE key = ?"
+            connection.executemany(f"{_DELETE_ENDED} AND session = ({named})", gone)
+            connection.executemany("DELETE FROM sessions WHERE key = ?", gone)
 
     def _hosted(self, name: str, key: int, mode: Mode) -> Hosted | None:
         record = Sessions(self.state).current(SessionRecord(id=name, key=key))

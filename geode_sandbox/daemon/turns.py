@@ -88,9 +88,8 @@ class Turns:
         elif (stored := self._ledger.turn(session, turn)) is None:
             raise NotFound(f"Session {session} has no turn {one_line(turn, 80)!r}. Check the id.")
         else:
-            outcome = (
-                outcomes.restored(stored.ending) if stored.ending else outcomes.postponed(turn)
-            )
+            ending = stored.ending
+            outcome = outcomes.restored(ending) if ending else outcomes.postponed(turn)
         if isinstance(outcome, GeodeError):
             raise outcome
         return outcome

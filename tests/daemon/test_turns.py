@@ -88,3 +88,16 @@ async def test_a_sweep_removes_a_dead_pools_containers_and_those_long_idle(make)
         (elsewhere,) = containers_of(f"{owner}-elsewhere")
         assert set(own_containers()) == {spare, elsewhere, *containers_of("changed")}
         assert containers_of("changed") and sessions.find("idle").container == ""
+
+
+async def test_a_sweep_forgets_the_turns_of_a_removed_session_and_no_others(make):
+    ledger = make().ledger
+    for name in ("removed", "kept"):
+        ledger.claim(name, "daemon")
+        Sessions(ledger.state).add(SessionRecord(id=name))
+        ledger.settle_claim(name)
+        ledger.accept(request := TurnRequest(session=name, id="t", prompt="Hello"))
+        ledger.end(request, {"error": "Over."})
+    Sessions(ledger.state).remove(ledger.session("removed").record)
+    ledger.sweep()
+    assert [bool(ledger.turn(name, "t")) for name in ("removed", "kept")] == [False, True]

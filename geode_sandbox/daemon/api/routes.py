@@ -1,6 +1,6 @@
 """The public routes. Each handler's docstring is its summary in /openapi.json."""
 
-import asyncio
+import json
 import re
 import tempfile
 from collections.abc import Awaitable, Callable
@@ -58,7 +58,7 @@ async def create_session(asking: Asking) -> web.Response:
 
 async def list_sessions(asking: Asking) -> web.Response:
     """The daemon's sessions, the latest first."""
-    seen = filter(asking.sees, asking.daemon.ledger.sessions())
+    seen = filter(asking.sees, await in_thread(asking.daemon.ledger.sessions))
     return web.json_response({"sessions": [_described(asking, each) for each in seen]})
 
 
@@ -128,11 +128,12 @@ async def receipts(asking: Asking) -> web.Response:
     """Its receipts."""
     records = _records(asking)
 
-    def reply() -> web.Response:
-        listed = [receipt.to_json() for receipt in records.receipts()]
-        return web.json_response({"session": records.record.id, "receipts": listed})
+    def reply() -> str:
+        """One at a time, since the encoder lets no other thread run until it is done."""
+        listed = ", ".join(json.dumps(receipt.to_json()) for receipt in records.receipts())
+        return f'{{"session": {json.dumps(records.record.id)}, "receipts": [{listed}]}}'
 
-    return await asyncio.to_thread(reply)
+    return web.json_response(text=await in_thread(reply))
 
 
 async def list_approvals(asking: Asking) -> web.Response:

@@ -10,8 +10,8 @@ from geode_sandbox.config.channels import PlatformName
 from geode_sandbox.config.secrets import secret_value
 from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.daemon.logs import log, log_failure
-from geode_sandbox.daemon.messengers.outbox import described, pauses
 from geode_sandbox.daemon.messengers.platform import Platform, Receive, Rejected
+from geode_sandbox.daemon.messengers.retrying import described, pauses
 
 _TOKENS = {
     "slack": ("SLACK_BOT_TOKEN", "SLACK_APP_TOKEN"),

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.redaction import Redactor
@@ -16,11 +16,11 @@ from geode_sandbox.daemon.messengers.platform import (
     RateLimited,
     Undeliverable,
 )
+from geode_sandbox.daemon.messengers.retrying import described, pauses
 from geode_sandbox.daemon.messengers.splitting import split
 
 MAX_TEXT = 40_000
 
-_LONGEST_PAUSE = 300
 _LAST_POSTS_SECONDS = 5
 
 
@@ -89,14 +89,3 @@ class Outbox:
                 post, why = post._replace(may_be_out=True), described(error)
             log("post_delayed", **post.place._asdict(), seconds=pause, error=why)
             await asyncio.sleep(pause)
-
-
-def pauses() -> Iterator[float]:
-    pause = 0.5
-    while True:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)
-
-
-def described(error: Exception) -> str:
-    return str(error) if isinstance(error, GeodeError) else f"{type(error).__name__}: {error}"
