@@ -4,14 +4,18 @@ import asyncio
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 import httpx2
+from mcp import types
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
+from pydantic import ValidationError
 
 from geode_sandbox.config.mcp_servers import McpServer
 from geode_sandbox.core.errors import SandboxLost
+from geode_sandbox.core.loopback import is_loopback
 from geode_sandbox.mcp_client.contract import MAX_MESSAGE, TOO_LARGE, Container
 from geode_sandbox.mcp_client.trouble import Trouble
 
@@ -29,22 +33,20 @@ async def http(
     server: McpServer, container: Container, trouble: Trouble
 ) -> AsyncIterator[tuple[Any, Any]]:
     url = server.url or ""
-
-    async def check(response: httpx2.Response) -> None:
-        _check(response, trouble)
-
     async with AsyncExitStack() as stack:
         transport = None
         if server.in_container:
             # Whatever the URL or a redirect names, this socket is the client's only way out.
             path = await stack.enter_async_context(_tunnel(httpx2.URL(url), container, trouble))
             transport = httpx2.AsyncHTTPTransport(uds=path, limits=_LIMITS)
+        elif is_loopback(url):  # With a transport of its own, a client takes no proxy variable.
+            transport = httpx2.AsyncHTTPTransport(limits=_LIMITS)
         client = httpx2.AsyncClient(
             headers={**server.headers, "Accept-Encoding": "identity"},
             timeout=httpx2.Timeout(None, connect=server.start_timeout),
             transport=transport,
             limits=_LIMITS,
-            event_hooks={"response": [check]},
+            event_hooks={"response": [partial(_check, trouble)]},
         )
         if server.type == "sse":
             streams = sse_client(
@@ -60,20 +62,28 @@ async def http(
         yield await stack.enter_async_context(streams)
 
 
-def _check(response: httpx2.Response, trouble: Trouble) -> None:
+async def _check(trouble: Trouble, response: httpx2.Response) -> None:
     status, headers = response.status_code, response.headers
     trouble.accepted += response.is_success and response.request.method == "POST"
     if status in (401, 403):
         raise TurnedAway(f"HTTP {status}. Check the token in its headers")
-    kind = headers.get("content-type", "")
-    # With no message of the protocol, nothing says how far the request got.
-    if status in _GATEWAY_FAILURES or (status >= 500 and not kind.startswith("application/json")):
-        raise httpx2.ReadError(f"HTTP {status}")
     if headers.get("content-encoding", "identity") != "identity":
         raise httpx2.ReadError("it compressed its reply, which could unpack to any size")
     assert isinstance(response.stream, httpx2.AsyncByteStream)
-    is_events = status == 200 and kind.startswith("text/event-stream")
+    is_events = status == 200 and headers.get("content-type", "").startswith("text/event-stream")
     response.stream = _Bounded(response.stream, trouble, is_events)
+    # With no message of the protocol, nothing says how far the request got. The SDK would make
+    # one up, and the call would seem to be refused.
+    if status in _GATEWAY_FAILURES or (status >= 500 and not _is_refusal(await response.aread())):
+        raise httpx2.ReadError(f"HTTP {status}")
+
+
+def _is_refusal(body: bytes) -> bool:
+    try:
+        types.JSONRPCError.model_validate_json(body)
+    except ValidationError:
+        return False
+    return True
 
 
 class _Bounded(httpx2.AsyncByteStream):

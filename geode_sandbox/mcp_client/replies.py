@@ -34,8 +34,16 @@ def read_result(result: types.CallToolResult) -> Reply:
 
 def _repeats(texts: list[str], structured: Any) -> bool:
     """Most servers send the same result both ways, and a model would pay for it twice."""
-    if texts and isinstance(structured, dict) and list(structured) == ["result"]:
-        return True  # The Python SDK's wrapping of a value that is not an object.
+    readings = [[structured]]
+    if isinstance(structured, dict) and list(structured) == ["result"]:
+        # The Python SDK wraps a value that is not an object, and gives a list's items a text each.
+        value = structured["result"]
+        readings += [[value], value] if isinstance(value, list) else [[value]]
+    alike = (each for each in readings if texts and len(each) == len(texts))
+    return any(all(map(_spells, texts, each)) for each in alike)
+
+
+def _spells(text: str, value: Any) -> bool:
     with suppress(ValueError, RecursionError):
-        return len(texts) == 1 and json.loads(texts[0]) == structured
+        return bool(text == value or json.loads(text) == value)
     return False

@@ -3,7 +3,6 @@
 import asyncio
 import functools
 import importlib
-import ipaddress
 import json
 import os
 import ssl
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
+from geode_sandbox.core.loopback import is_loopback
 from geode_sandbox.models.base import ModelError
 from geode_sandbox.models.failures import failure, provider_failure
 from geode_sandbox.models.providers import Endpoint
@@ -140,14 +140,6 @@ def _limits(url: str) -> httpx2.Limits:
     # With no handshake to save, reuse only adds a race: llama.cpp may close a connection just
     # after a stream, when our next request is already on it.
     return httpx2.Limits(max_keepalive_connections=0)
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _root(error: BaseException) -> str:

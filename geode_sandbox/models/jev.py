@@ -7,9 +7,9 @@ from typing import Literal
 import httpx2
 from pydantic import BaseModel, Field, ValidationError
 
+from geode_sandbox.core.loopback import is_loopback
 from geode_sandbox.core.messages import AssistantMessage, Usage
 from geode_sandbox.models.base import ModelError, Reply
-from geode_sandbox.models.connection import is_loopback
 from geode_sandbox.models.failures import failure, provider_failure
 from geode_sandbox.models.history import encode
 from geode_sandbox.models.prices import cost_usd

@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from geode_sandbox import Session
 from geode_sandbox.config.mcp_servers import McpServer
 from geode_sandbox.core.events import Notice
-from geode_sandbox.mcp_client.connection import ServerForgot, connect
+from geode_sandbox.mcp_client.connection import ServerForgot, ServerRefused, connect
 from geode_sandbox.mcp_client.contract import ServerFailed, ServerLost, ServerSilent
 from tests.helpers import containers_of, docker
 from tests.mcp_client.serving import CHANGES, on_loopback, rough
@@ -87,6 +87,7 @@ async def test_a_huge_result_is_not_read(reach, json_response):
 
 async def test_a_refusal_is_known_and_a_broken_reply_is_not(reach):
     json = {"content-type": "application/json"}
+    refusal = '{"jsonrpc": "2.0", "id": null, "error": {"code": 1, "message": "It is broken"}}'
     service = Service()
     connection = await reach(service, protocol="legacy")
     for fault, kind, why in [
@@ -94,6 +95,7 @@ async def test_a_refusal_is_known_and_a_broken_reply_is_not(reach):
         (Response("<html>", headers=json), ServerLost, "could not be read"),
         (Response("<html>", media_type="text/html"), ServerLost, "was not read"),
         (Response(status_code=202), ServerLost, "was not read"),
+        (Response(refusal, 500, json), ServerRefused, "It is broken"),
         (Response(status_code=404), ServerForgot, "forgot"),
     ]:
         service.fault = fault
@@ -101,6 +103,7 @@ async def test_a_refusal_is_known_and_a_broken_reply_is_not(reach):
             await connection.call("leak", {})
         assert caught.type is kind
     failures = [Response(status_code=status) for status in (500, 504, 524)]
+    failures.append(Response('{"message": "Internal server error"}', 500, json))
     for fault in *failures, Response(headers={"content-encoding": "gzip"}):
         connection = await reach(service := Service())
         service.fault = fault
@@ -129,6 +132,15 @@ async def test_events_without_end_are_cut_off(reach):
     service.fault = StreamingResponse(endless(), media_type=EVENTS)
     with pytest.raises(ServerLost, match="printed without end"):
         await connection.call("leak", {})
+
+
+async def test_no_proxy_gets_the_token_of_a_server_on_this_machine(reach, monkeypatch):
+    async with on_loopback(proxy := Service()) as address:
+        for name, value in {"http_proxy": address, "no_proxy": ""}.items():
+            monkeypatch.setenv(name, value)
+            monkeypatch.setenv(name.upper(), value)
+        connection = await reach(Service(), headers={"Authorization": "Bearer own"})
+        assert ((await connection.call("leak", {})).text, proxy.seen) == ("Bearer own", [])
 
 
 async def test_a_redirect_takes_no_token_elsewhere(reach):
