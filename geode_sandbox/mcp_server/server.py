@@ -14,20 +14,15 @@ from geode_sandbox.agent.telling import tool_result
 from geode_sandbox.core.errors import GeodeError
 from geode_sandbox.core.events import Observer
 from geode_sandbox.core.messages import Image, ToolCall, ToolSchema
-from geode_sandbox.core.text import cut, one_line
+from geode_sandbox.core.text import one_line
+from geode_sandbox.mcp_server.diff import Diff
 from geode_sandbox.mcp_server.following import Following
 from geode_sandbox.mcp_server.own_tools import OWN_TOOLS
 from geode_sandbox.mcp_server.terms import Terms
 from geode_sandbox.mcp_server.workplace import Workplace
-from geode_sandbox.tools.tool import MAX_OUTPUT, BadArguments
+from geode_sandbox.tools.tool import BadArguments, Tool
 
 _READS = ("read_file", "glob", "grep", "diff", "query_memory", "get_health")
-# There is no `apply`: only the user may write to their own folder.
-_DIFF = ToolSchema(
-    name="diff",
-    description="The workspace's changes so far, as a git patch.",
-    parameters={"type": "object", "properties": {}},
-)
 _INSTRUCTIONS = """\
 These tools work in a container, on a copy of the user's repo at /workspace. Use them in place of \
 your own shell and file tools, which do not see the copy. Each change gets a receipt. The user's \
@@ -37,14 +32,11 @@ done."""
 
 def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> Server[Any]:
     async def list_tools(context: ServerRequestContext[Any], _: object) -> types.ListToolsResult:
-        schemas = [
-            ToolSchema(name=name, description=tool.description, parameters=tool.parameters())
-            for name, tool in OWN_TOOLS.items()
-        ]
+        schemas = list(map(_schema, OWN_TOOLS.values()))
         if workplace:
             with suppress(GeodeError):  # It has been told on stderr, and `diff` will tell it too.
                 schemas += await calls.run(lambda _: _offered(workplace))
-            schemas.append(_DIFF)
+            schemas.append(_schema(Diff))
         return types.ListToolsResult(tools=list(map(_listed, schemas)))
 
     async def call_tool(
@@ -72,6 +64,10 @@ def make_server(terms: Terms, workplace: Workplace | None, calls: Following) -> 
     return server
 
 
+def _schema(tool: type[Tool]) -> ToolSchema:
+    return ToolSchema(name=tool.name, description=tool.description, parameters=tool.parameters())
+
+
 async def _offered(workplace: Workplace) -> list[ToolSchema]:
     return await (await workplace.session()).tools()
 
@@ -95,9 +91,8 @@ async def _call(
             "container's own are offered only with --sandbox-tools."
         )
     session = await workplace.session()
-    if name == _DIFF.name:
-        patch = (await session.diff()).decode(errors="replace")
-        return _result(cut(patch, 2 * MAX_OUTPUT) or "[No change.]")
+    if name == Diff.name:
+        return _result(await Diff.parse(arguments).answer(session))
     called = await session.call(name, **arguments)
     told = tool_result(ToolCall(id="", name=name, arguments={}), called)
     receipt = called.receipt and called.receipt.number

@@ -153,6 +153,16 @@ async def test_all_agents_share_the_operators_budget(home, monkeypatch):
     assert len(mock.requests) == 1 and "--budget of $0.0125 is spent" in answers[0]
 
 
+async def test_a_long_diff_is_cut_and_the_rest_is_had_by_path(home):
+    async with over_stdio("--sandbox-tools") as client:
+        command = "mkdir z zz; seq 100000 > a; echo one > z/last; echo two > zz/other"
+        await text(client, "bash", command=f"{command}; truncate -s 101M huge")
+        whole, part = await text(client, "diff"), await text(client, "diff", path="./z/")
+        assert len(whole) < 61_000 and "for 4 files" in whole and "/workspace/huge" in whole
+        assert "+one" in part and "+two" not in part and "+one" not in whole
+        assert await text(client, "diff", path="missing") == "[No change.]"
+
+
 async def test_http_serves_only_the_holder_of_the_token(home):
     with started("mcp", "--http", "127.0.0.1:0", "--sandbox-tools", text=True) as process:
         url = next(found[0] for line in process.stderr if (found := re.search("http:.*", line)))

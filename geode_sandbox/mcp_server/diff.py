@@ -1,0 +1,54 @@
+"""diff: the workspace's changes, for the agent that works there. Only the user can `apply`."""
+
+import io
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any
+
+from pydantic import Field
+
+from geode_sandbox.core.files import WORKSPACE, Change
+from geode_sandbox.core.tasks import in_thread
+from geode_sandbox.core.text import counted, one_line
+from geode_sandbox.supervisor.session import Session
+from geode_sandbox.supervisor.stored.records import Records, is_stored
+from geode_sandbox.tools.tool import MAX_OUTPUT, Text, Tool
+
+_MAX_PATCH = 2 * MAX_OUTPUT
+
+
+class Diff(Tool):
+    name = "diff"
+    description = "The workspace's changes so far, as a git patch."
+
+    path: Text = Field(".", description="Only this file or folder.")
+
+    async def answer(self, session: Session) -> str:
+        top = PurePosixPath(WORKSPACE, self.path)
+        changes = [c for c in await session.changes() if f"{c.path}/".startswith(f"{top}/")]
+        return await in_thread(lambda: _patch(Records.find(session.id), changes))
+
+
+def _patch(records: Records, changes: list[Change]) -> str:
+    head, notes = _Head(), ""
+    with suppress(_Full):
+        records.write_patch(changes, head)
+    if head.tell() > _MAX_PATCH:
+        notes += f"\n[Cut: the patch goes on, for {counted(len(changes), 'file')}. Give a path.]"
+    if unstored := [change.path for change in changes if not is_stored(change)]:
+        notes += f"\n[Left out, as no content is stored: {one_line(', '.join(unstored), 1000)}]"
+    return head.getvalue()[:_MAX_PATCH].decode(errors="replace") + notes or "[No change.]"
+
+
+class _Full(Exception):
+    pass
+
+
+class _Head(io.BytesIO):
+    """It stops the writer, so that no more of a patch is worked out than is shown."""
+
+    def write(self, data: Any, /) -> int:
+        super().write(data[: _MAX_PATCH + 1])
+        if self.tell() > _MAX_PATCH:
+            raise _Full
+        return len(data)
