@@ -38,6 +38,10 @@ class Interrupted(Exception):
     """Ctrl-C has stopped one piece of work, and the chat goes on."""
 
 
+def busy(view: Progress) -> AbstractContextManager[None]:
+    return view.busy() if isinstance(view, Screen) else nullcontext()
+
+
 class Dialogue:
     def __init__(self, session: Partner, view: Progress) -> None:
         self.session, self.view = session, view
@@ -55,8 +59,16 @@ class Dialogue:
 
     @property
     def state(self) -> LoopState:
-        stored = Checkpoints(self.records.state, self.session.id).loop_state()
-        return LoopState.model_validate(stored or {})
+        return LoopState.model_validate(self._checkpoints.loop_state() or {})
+
+    @property
+    def last_prompt(self) -> str:
+        at = self.state.turn.prompt_at
+        return "".join(message["text"] for message in self._checkpoints.messages(at, at + 1))
+
+    @property
+    def _checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.records.state, self.session.id)
 
     async def turn(self, message: str | None) -> None:
         state = self.state
@@ -71,7 +83,7 @@ class Dialogue:
 
     async def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
         """Work that `interrupt` can stop."""
-        with self.busy():
+        with busy(self.view):
             task = asyncio.create_task(work)
             self._work = task
             try:
@@ -88,9 +100,6 @@ class Dialogue:
     def interrupt(self) -> None:
         if self._work and not self._work.cancelling():
             self._work.cancel()
-
-    def busy(self) -> AbstractContextManager[None]:
-        return self.view.busy() if isinstance(self.view, Screen) else nullcontext()
 
     def answer(self, text: str) -> None:
         if isinstance(self.view, Screen):

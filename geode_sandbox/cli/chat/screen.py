@@ -66,7 +66,7 @@ class Screen(Progress):
     def answer(self, text: str) -> None:
         """A whole reply, unless it has just been streamed."""
         self._end_reply()
-        if text.strip() and text.strip() != self._shown:
+        if not self._shown.endswith(text.strip()):
             self._stream(text)
             self._end_reply()
         self._shown = ""

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from geode_sandbox.agent.state import Held
 from geode_sandbox.cli import changes, sessions
-from geode_sandbox.cli.chat.dialogue import Dialogue
+from geode_sandbox.cli.chat.dialogue import Dialogue, busy
 from geode_sandbox.cli.chat.keyboard import KEYS
 from geode_sandbox.cli.printing import say
 from geode_sandbox.cli.summary import money
@@ -109,7 +109,7 @@ async def _undo(chat: Dialogue, arguments: str) -> None:
         to = int(number[1])
     else:
         raise UsageError("Write /undo, or /undo N with a receipt's number from /log.")
-    with chat.busy():
+    with busy(chat.view):
         result = await chat.session.undo(to)
     if result.receipt is None or result.receipt.outcome not in ("ok", "failed"):
         raise EngineError(" ".join(["The undo did not finish.", result.output, *result.notes]))

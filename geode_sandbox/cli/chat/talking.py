@@ -4,11 +4,11 @@ import asyncio
 import signal
 import sys
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, nullcontext
+from contextlib import AsyncExitStack
 
 import typer
 
-from geode_sandbox.cli.chat.dialogue import Dialogue, Interrupted
+from geode_sandbox.cli.chat.dialogue import Dialogue, Interrupted, busy
 from geode_sandbox.cli.chat.keyboard import Keyboard
 from geode_sandbox.cli.chat.partner import Opening
 from geode_sandbox.cli.chat.screen import Screen
@@ -19,6 +19,7 @@ from geode_sandbox.cli.summary import money
 from geode_sandbox.core.errors import EngineError, GeodeError, UsageError
 from geode_sandbox.core.events import Working
 from geode_sandbox.core.files import WORKSPACE, Entry
+from geode_sandbox.core.lines import Lines, LineTooLong
 from geode_sandbox.core.text import counted, one_line, printable
 from geode_sandbox.store.sessions import Sessions
 from geode_sandbox.supervisor.options import MAX_TASK
@@ -31,7 +32,7 @@ def talk(opening: Opening, first: str | None = None) -> None:
 
     async def hold() -> Dialogue:
         async with AsyncExitStack() as stack:
-            with view.busy() if isinstance(view, Screen) else nullcontext():
+            with busy(view):
                 view(Working("Opening the session"))
                 opened = opening(on_event=view, approver=view.approver)
                 chat = Dialogue(await stack.enter_async_context(opened), view)
@@ -85,15 +86,14 @@ async def _follow_script(chat: Dialogue, first: str | None) -> None:
 
 async def _lines(first: str | None) -> AsyncIterator[str]:
     yield first or ""
-    rest = b""
+    cutter = Lines(4 * MAX_TASK)
     try:
         async for data in all_input():
-            *ended, rest = (rest + data).split(b"\n")
-            for line in ended:
+            for line in cutter.feed(data):
                 yield line.decode("utf-8-sig")
-            if len(rest) > 4 * MAX_TASK:
-                raise UsageError(f"A line on stdin is over {MAX_TASK:,} characters. Shorten it.")
-        yield rest.decode("utf-8-sig")
+        yield cutter.unfinished.decode("utf-8-sig")
+    except LineTooLong:
+        raise UsageError(f"A line on stdin is over {MAX_TASK:,} characters. Shorten it.") from None
     except UnicodeDecodeError as error:
         raise UsageError("A line on stdin is not UTF-8. Save it again as UTF-8.") from error
 
@@ -105,8 +105,7 @@ def _greet(chat: Dialogue) -> None:
     line((f"Session {record.id}", "bold"), f", in {where}")
     line(("/help lists the commands. Ctrl-D leaves.\n", "dim"))
     if state.turns:
-        asked = chat.records.history()[state.turn.prompt_at]
-        line(("> ", "bold cyan"), (one_line(getattr(asked, "text", ""), 300) + "\n", "dim"))
+        line(("> ", "bold cyan"), (one_line(chat.last_prompt, 300) + "\n", "dim"))
         chat.answer(state.turn.answer)
         chat.advise(record.status)
 
