@@ -1,7 +1,7 @@
 """images, images build, images save and images push."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
@@ -14,6 +14,7 @@ from geode_sandbox.core.progress import Report
 
 if TYPE_CHECKING:
     from geode_sandbox.sandbox.docker.engine import Engine
+    from geode_sandbox.sandbox.images.recipe import Recipe
 
 T = TypeVar("T")
 Desktop = Annotated[bool, typer.Option("--desktop", help="The desktop image too.")]
@@ -27,12 +28,11 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
     if context.invoked_subcommand:
         return
     from geode_sandbox.sandbox.images.finding import inspect_image
-    from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, TOOLBOX
 
     def look(engine: "Engine", _: Report) -> list[dict[str, object]]:
         return [
             {"name": r.name, "tag": r.tag, "built": bool(inspect_image(engine, r.tag, r.name))}
-            for r in (BASE, TOOLBOX, DESKTOP)
+            for r in _recipes(desktop=True)
         ]
 
     rows = _with_engine(look)
@@ -46,13 +46,20 @@ def list_images(context: typer.Context, json: o.Json = False) -> None:
 @app.command()
 def build(desktop: Desktop = False, json: o.Json = False) -> None:
     """Build them now, and not at first use."""
+    import asyncio
+
+    from geode_sandbox.sandbox.images.finding import built_image
     from geode_sandbox.sandbox.images.toolbox import fill_toolbox
 
-    def work(engine: "Engine", report: Report) -> list[str]:
-        fill_toolbox(engine, report)
-        return _built(engine, report, desktop)
+    recipes = _recipes(desktop)
 
-    tags = _with_engine(work)
+    async def work(engine: "Engine", report: Report) -> None:
+        # Side by side, since a build keeps one core busy at most.
+        await asyncio.gather(*(engine.run(built_image, engine, each, report) for each in recipes))
+        await engine.run(fill_toolbox, engine, report)
+
+    _driven(work)
+    tags = [recipe.tag for recipe in recipes]
     print_json({"images": tags}) if json else say(f"Ready: {' and '.join(tags)}.")
 
 
@@ -115,24 +122,27 @@ def push(
     say(f'For a cluster, put this in config.toml:\n  [kubernetes]\n  registry = "{repository}"')
 
 
-def _built(engine: "Engine", report: Report, desktop: bool) -> list[str]:
-    from geode_sandbox.sandbox.images.finding import built_image
+def _recipes(desktop: bool) -> list["Recipe"]:
     from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, TOOLBOX
 
-    recipes = (BASE, TOOLBOX, DESKTOP) if desktop else (BASE, TOOLBOX)
-    for recipe in recipes:
-        built_image(engine, recipe, report)
-    return [recipe.tag for recipe in recipes]
+    return [BASE, TOOLBOX, DESKTOP] if desktop else [BASE, TOOLBOX]
 
 
 def _deliverable(engine: "Engine", report: Report, desktop: bool) -> list[str]:
     """With the one that only pods need."""
+    from geode_sandbox.sandbox.images.finding import built_image
     from geode_sandbox.sandbox.images.toolbox import guest_image
 
-    return [*_built(engine, report, desktop), guest_image(engine, report)]
+    for recipe in (recipes := _recipes(desktop)):
+        built_image(engine, recipe, report)
+    return [*(recipe.tag for recipe in recipes), guest_image(engine, report)]
 
 
 def _with_engine(work: Callable[["Engine", Report], T]) -> T:
+    return _driven(lambda engine, report: engine.run(work, engine, report))
+
+
+def _driven(work: Callable[["Engine", Report], Coroutine[None, None, T]]) -> T:
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.core.events import reporter
@@ -140,4 +150,4 @@ def _with_engine(work: Callable[["Engine", Report], T]) -> T:
 
     engine = connect()
     with Progress() as progress:
-        return drive(engine.run(work, engine, reporter(progress)))
+        return drive(work(engine, reporter(progress)))
