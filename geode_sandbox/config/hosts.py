@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 PACKAGE_CLIENTS = ("pip", "apt", "npm")
 SUPERVISOR = "host.docker.internal"
 """Stands for the supervisor's own loopback."""
+PORTS = {"http": 80, "https": 443}
 
-_WEB_PORTS = (80, 443)
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([^:\[\]]+))(?::([0-9]{1,5}))?")
 _NAME = re.compile(r"(?:[a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 # A resolver reads 127.1 and 0x7f000001 as addresses, whatever a rule took them for.
@@ -32,8 +32,17 @@ class Target(NamedTuple):
     @property
     def entry(self) -> str:
         """The shortest entry that allows it."""
-        is_plain = self.port in _WEB_PORTS and self.host not in PACKAGE_CLIENTS
+        is_plain = self.port in PORTS.values() and self.host not in PACKAGE_CLIENTS
         return self.bracketed if is_plain else str(self)
+
+    @property
+    def in_container(self) -> "Target":
+        """A server that the host names so, as a container must ask for it."""
+        return Target(SUPERVISOR, self.port) if _is_loopback(self.host) else self
+
+    def authority(self, scheme: str) -> str:
+        """As a URL has it, without the scheme's own port."""
+        return self.bracketed if self.port == PORTS[scheme] else str(self)
 
 
 class HostRule(NamedTuple):
@@ -50,7 +59,7 @@ class HostRule(NamedTuple):
         return str(Target(self.host, self.port)) if self.port else Target(self.host, 0).bracketed
 
     def matches(self, target: Target) -> bool:
-        if target.port not in ((self.port,) if self.port else _WEB_PORTS):
+        if target.port not in ((self.port,) if self.port else PORTS.values()):
             return False
         if self.is_exact:
             return target.host == self.host
@@ -69,7 +78,7 @@ def url_target(url: str) -> Target | None:
     """None unless it is http or https, with no login."""
     with suppress(ValueError):
         parts = urlsplit(url)
-        if port := {"http": 80, "https": 443}.get(parts.scheme):
+        if port := PORTS.get(parts.scheme):
             return parse_target(parts.netloc, port)
     return None
 
@@ -108,3 +117,11 @@ def _normal_name(name: str) -> str:
     if len(name) > 253 or not _NAME.fullmatch(name) or _NUMERIC.fullmatch(name):
         raise ValueError(f"{name!r} is not a host name")
     return name
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from geode_sandbox.config.hosts import PACKAGE_CLIENTS, Target, parse_rule
+from geode_sandbox.config.hosts import PACKAGE_CLIENTS, PORTS, Target, parse_rule
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.toml_files import Table, validated
 
@@ -135,4 +135,4 @@ def _matches(wide: str, entry: str) -> bool:
     if wide in PACKAGE_CLIENTS or entry in PACKAGE_CLIENTS:
         return wide == entry
     rule, (host, port) = parse_rule(wide), parse_rule(entry)
-    return all(rule.matches(Target(host, each)) for each in ([port] if port else [80, 443]))
+    return all(rule.matches(Target(host, each)) for each in ([port] if port else PORTS.values()))

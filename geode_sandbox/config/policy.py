@@ -164,8 +164,12 @@ def load_policy(name: str | os.PathLike[str]) -> Policy:
     return validated(Policy, _resolved(path, ()), path)
 
 
+def our_policies() -> dict[str, Path]:
+    return {path.stem: path for path in shipped("policies").glob("*.toml")}
+
+
 def _find(name: str, folder: Path) -> Path:
-    ours = {path.stem: path for path in shipped("policies").glob("*.toml")}
+    ours = our_policies()
     path = ours.get(name) or folder / os.path.expanduser(name)
     if not name or not os.path.exists(path):
         raise UsageError(

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from geode_sandbox.config.mcp_servers import JSON_FILE, McpServer, McpSettings, 
 from geode_sandbox.config.narrowing import narrow
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.config.project_folder import FOLDER, ProjectFolder, read_project_folder
-from geode_sandbox.config.toml_files import validated
+from geode_sandbox.config.toml_files import parse_toml, validated
 from geode_sandbox.config.trust import trusted_digest
 from geode_sandbox.core.errors import UsageError
 
@@ -24,7 +23,7 @@ _MISPLACED = (".geode-sandbox.toml", "geode-sandbox.toml")
 
 def narrowed(policy: Policy, repo: Path, notify: Callable[[str], None]) -> Policy:
     repo = Path(os.path.realpath(repo))
-    for path in ignored_project_files(repo):
+    for path in filter(os.path.lexists, (repo / name for name in _MISPLACED)):
         notify(f"{path} is ignored: a project's config is {CONFIG}, and it needs `trust`.")
     path = repo / CONFIG
     if not os.path.lexists(path) and not os.path.lexists(path := repo / FOLDER / JSON_FILE):
@@ -55,11 +54,6 @@ def without_our_folders(policy: Policy, repo: Path) -> Policy:
     return policy.overridden({"workspace": lists})
 
 
-def ignored_project_files(repo: Path) -> list[Path]:
-    """Files that look like our config, but are never read."""
-    return [repo / name for name in _MISPLACED if os.path.lexists(repo / name)]
-
-
 def unchanged_folder(
     repo: Path, digest: str, read: Callable[[Path], ProjectFolder] = read_project_folder
 ) -> ProjectFolder | None:
@@ -88,8 +82,4 @@ def trusted_servers(repo: Path) -> dict[str, McpServer]:
 
 
 def _values(repo: Path, folder: ProjectFolder) -> dict[str, Any]:
-    path = repo / CONFIG
-    try:
-        return tomllib.loads(folder.files.get(path.name, b"").decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}. Mend it.") from error
+    return parse_toml(folder.files.get("config.toml", b""), repo / CONFIG)

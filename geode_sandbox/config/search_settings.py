@@ -5,12 +5,18 @@ from urllib.parse import urlsplit
 
 from pydantic import model_validator
 
-from geode_sandbox.config.hosts import PACKAGE_CLIENTS, SUPERVISOR, Target, parse_rule, parse_target
+from geode_sandbox.config.hosts import (
+    PACKAGE_CLIENTS,
+    PORTS,
+    SUPERVISOR,
+    Target,
+    parse_rule,
+    parse_target,
+)
 from geode_sandbox.config.policy import Policy, SecretName
 from geode_sandbox.config.toml_files import Table
 
 _BRAVE = "https://api.search.brave.com/res/v1/web/search"
-_PORTS = {"http": 80, "https": 443}
 
 
 class SearchSettings(Table, frozen=True):
@@ -41,8 +47,7 @@ class SearchSettings(Table, frozen=True):
     @property
     def target(self) -> Target:
         url = urlsplit(self.url or _BRAVE)
-        host, port = parse_target(url.netloc, _PORTS[url.scheme])
-        return Target(SUPERVISOR if host in ("localhost", "127.0.0.1") else host, port)
+        return parse_target(url.netloc, PORTS[url.scheme]).in_container
 
     @property
     def endpoint(self) -> str:

@@ -12,8 +12,8 @@ from pathlib import Path
 from geode_sandbox.config.folders import config_folder, state_folder
 from geode_sandbox.config.private_files import changing, read_private, replace_private
 from geode_sandbox.core.errors import StorageError, UsageError
+from geode_sandbox.core.redaction import SHORTEST
 
-SHORTEST = 8
 LONGEST = 16 * 1024
 
 _SEALED_FORMAT = b"geode-sandbox aes-256-gcm 1\n"

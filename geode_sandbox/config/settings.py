@@ -7,11 +7,11 @@ from typing import Literal
 from pydantic import Field
 
 from geode_sandbox.config.daemon import DaemonSettings
-from geode_sandbox.config.folders import config_folder, shipped
+from geode_sandbox.config.folders import config_folder
 from geode_sandbox.config.hook_settings import HookSettings, ObserverSettings
 from geode_sandbox.config.kubernetes import BackendName, KubernetesSettings
 from geode_sandbox.config.mcp_servers import McpSettings
-from geode_sandbox.config.policy import DEFAULT_POLICY
+from geode_sandbox.config.policy import DEFAULT_POLICY, our_policies
 from geode_sandbox.config.search_settings import SearchSettings
 from geode_sandbox.config.toml_files import Table, read_toml, validated
 from geode_sandbox.core.errors import UsageError
@@ -67,7 +67,7 @@ def read_settings() -> Settings:
 def _anchored(settings: Settings, folder: Path) -> dict[str, str]:
     """A relative path must not start at the current folder, which may be an untrusted repo."""
     paths = {}
-    if settings.policy not in (each.stem for each in shipped("policies").glob("*.toml")):
+    if settings.policy not in our_policies():
         paths["policy"] = str(folder / os.path.expanduser(settings.policy))
     provider, _, file = (settings.model or "").strip().partition("/")
     if provider == "replay" and file:

@@ -21,7 +21,8 @@ def load_token() -> str:
     path = token_path()
     if not os.path.lexists(path):
         with changing(path):
-            replace_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
+            if not os.path.lexists(path):  # Another process may be serving with one by now.
+                replace_private(path, f"{secrets.token_urlsafe(32)}\n".encode())
     token = (read_private(path) or b"").removeprefix(b"\xef\xbb\xbf").strip()
     if not re.fullmatch(rb"[!-~]{%d,512}" % _SHORTEST_TOKEN, token):
         raise UsageError(

@@ -16,7 +16,7 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSAttribute, TLSStream
 
-from geode_sandbox.config.hosts import SUPERVISOR, Target
+from geode_sandbox.config.hosts import PORTS, SUPERVISOR, Target
 from geode_sandbox.sandbox.egress.peers import BROKEN, Headers, Peer, Rewindable
 from geode_sandbox.sandbox.egress.permits import Permit, Refused, is_public
 
@@ -126,8 +126,8 @@ class Dialer:
 def _parse_proxy(proxy: str) -> tuple[SplitResult, Target]:
     with suppress(ValueError):  # The parser's words can hold the password.
         url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
-        if url.scheme in ("http", "https") and url.hostname:
-            return url, Target(url.hostname, url.port or (443 if url.scheme == "https" else 80))
+        if url.scheme in PORTS and url.hostname:
+            return url, Target(url.hostname, url.port or PORTS[url.scheme])
     raise OSError("its URL must be http:// or https://, with any login percent-encoded")
 
 

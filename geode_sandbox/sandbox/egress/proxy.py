@@ -9,7 +9,7 @@ import h11
 from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
-from geode_sandbox.config.hosts import Target, parse_target
+from geode_sandbox.config.hosts import PORTS, Target, parse_target
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.egress import relaying, tls_names
@@ -20,8 +20,6 @@ from geode_sandbox.sandbox.egress.permits import Permit, Permits, Refused
 
 if TYPE_CHECKING:
     from geode_sandbox.sandbox.egress.authority import Authority
-
-_SCHEMES = {"http": 80, "https": 443}
 
 
 @dataclass
@@ -56,10 +54,10 @@ class Proxy:
             await client.receive()
             return await self._guarded(client, target, self._tunnel(client, target))
         scheme, _, rest = request.target.decode().partition("://")
-        if scheme.lower() not in _SCHEMES:
+        if scheme.lower() not in PORTS:
             raise ValueError("it needs a whole http:// or https:// URL")
         authority = rest.partition("/")[0].partition("?")[0]
-        target = parse_target(authority, _SCHEMES[scheme.lower()])
+        target = parse_target(authority, PORTS[scheme.lower()])
         path = "/" + rest[len(authority) :].removeprefix("/")
         forward = self._forward(client, request, target, path, scheme.lower() == "https")
         return await self._guarded(client, target, forward)
@@ -113,7 +111,7 @@ class Proxy:
         # A proxy's error page can quote the request, with our login to that proxy.
         redactor = redactor.knowing(f for _, each in proxy_headers or () for f in basic_form(each))
         # The name that was checked, whatever the client wrote: one address can serve many sites.
-        host = target.bracketed if target.port == (443 if is_secure else 80) else str(target)
+        host = target.authority("https" if is_secure else "http")
         headers = [(b"Host", host.encode()), *headers, *(proxy_headers or ())]
         headers.append((b"Connection", b"close"))
         url = path if proxy_headers is None else f"http://{host}{path}"

@@ -93,7 +93,7 @@ def _expanded(text: str) -> str:
 
 def _add_credentials(access: PackageAccess, source: Source, settings: dict[str, Any]) -> None:
     """As npm does: those of the longest `//host/path` that the registry's URL starts with."""
-    place = f"//{source.authority_of(source.origin)}{source.path}".rstrip("/")
+    place = f"//{source.origin.authority(source.scheme)}{source.path}".rstrip("/")
     while place.startswith("//"):
         for lead in (f"{place}/:", f"{place}:"):
             if token := settings.get(f"{lead}_authToken"):

@@ -1,16 +1,13 @@
 """A source's URL, split into what the container may see and what stays on the host."""
 
 import base64
-import ipaddress
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from geode_sandbox.config.hosts import SUPERVISOR, Target, parse_target
+from geode_sandbox.config.hosts import PORTS, Target, parse_target
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.packages.tokens import holds_token
-
-_PORTS = {"http": 80, "https": 443}
 
 
 class Source(NamedTuple):
@@ -22,13 +19,11 @@ class Source(NamedTuple):
 
     @property
     def target(self) -> Target:
-        """As the container asks for it."""
-        host, port = self.origin
-        return Target(SUPERVISOR if _is_loopback(host) else host, port)
+        return self.origin.in_container
 
     @property
     def authority(self) -> str:
-        return self.authority_of(self.target)
+        return self.target.authority(self.scheme)
 
     @property
     def url(self) -> str:
@@ -40,9 +35,6 @@ class Source(NamedTuple):
         """Its certificate cannot bear the container's name for it. No network lies between."""
         return self.scheme == "https" and self.target != self.origin
 
-    def authority_of(self, target: Target) -> str:
-        return target.bracketed if target.port == _PORTS[self.scheme] else str(target)
-
 
 def is_web(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
@@ -51,7 +43,7 @@ def is_web(url: str) -> bool:
 def parse_source(url: str, client: str) -> Source:
     try:
         parts = urlsplit(url)
-        origin = parse_target(parts.netloc.rpartition("@")[2], _PORTS[parts.scheme])
+        origin = parse_target(parts.netloc.rpartition("@")[2], PORTS[parts.scheme])
     except ValueError:
         # Neither the URL nor the parser's words are shown: either may hold a password.
         raise UsageError(
@@ -115,11 +107,3 @@ def add_upstream(access: PackageAccess, target: Target, proxy: str) -> None:
 def _add_secret(access: PackageAccess, value: str) -> None:
     if value and value not in access.secret_values:
         access.secret_values.append(value)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host == "localhost" or host.endswith(".localhost")
-    return address.is_loopback or address.is_unspecified

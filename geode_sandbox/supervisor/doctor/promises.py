@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.redaction import SHORTEST
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.places import PROXY_PORT
 from geode_sandbox.sandbox.docker.engine import Engine
@@ -22,8 +23,6 @@ from geode_sandbox.supervisor.wiring import Wiring
 _AS_SANDBOX = 'Set container.user = "sandbox", as the policy `untrusted` does.'
 _CLOSE_NETWORK = 'Set network.mode = "allowlist", and allow only the hosts that are needed.'
 _OTHER_ENGINE = "Do not use this engine or runtime for untrusted work. See docs/images.md."
-# Shorter than any real key, and so likely to turn up by chance.
-_SHORTEST_KEY = 8
 _USUAL_INSTANCES, _USUAL_QUEUE = 128, 16384
 _SLEEPERS = f"""{" ".join(INTERPRETER)} -c '
 import os, time
@@ -111,7 +110,7 @@ class Trial:
 
     def _no_keys(self, seen: Seen, details: dict[str, Any]) -> Finding:
         inside = json.dumps(details).encode().hex() + seen.readable
-        keys = {name: key for name, key in self._keys.items() if len(key) >= _SHORTEST_KEY}
+        keys = {name: key for name, key in self._keys.items() if len(key) >= SHORTEST}
         found = [name for name, key in keys.items() if key.encode().hex() in inside]
         places = "its variables and /.geode-run" + " and `docker inspect`" * bool(details)
         detail = f"sought in {places}: {len(keys)} keys"
