@@ -5,6 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+CHECKOUT = Path(__file__).parent.parent
+MINI_SWE_AGENT = "mini-swe-agent==2.4.6"
+
 
 def peer_python(requirement: str, python: str = sys.executable, beside: Sequence[str] = ()) -> Path:
     """`beside` are more arguments for `pip install`."""

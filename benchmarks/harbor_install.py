@@ -8,11 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.environments import peer_python
+from benchmarks.environments import CHECKOUT, peer_python
 
 HARBOR = "harbor==0.26.0"
 
-_CHECKOUT = Path(__file__).parent.parent
 _PEERS = Path(sys.prefix, "peers")
 
 
@@ -36,7 +35,7 @@ class Harbor(NamedTuple):
 
 
 def install_harbor(with_compose: bool) -> Harbor:
-    python = peer_python(HARBOR, _new_python(), beside=["--editable", f"{_CHECKOUT}[harbor]"])
+    python = peer_python(HARBOR, _new_python(), beside=["--editable", f"{CHECKOUT}[harbor]"])
     return Harbor(python, {"HARBOR_TELEMETRY": "0", **(_compose() if with_compose else {})})
 
 

@@ -9,13 +9,15 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import cluster, peer
-from benchmarks.calls import PRINT, PRINTED, printed
 from benchmarks.cluster import kubectl
 from benchmarks.measuring import Row, faster, interleaved, ms, timed
 from geode_sandbox import Session
 
 _PEER = "kubectl exec"
 _SAMPLE_SECONDS = 40
+
+_PRINTED = 50_000_000
+_PRINT = ["head", "-c", str(_PRINTED), "/dev/zero"]
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
@@ -57,7 +59,10 @@ async def _in_one_pod(session: Session) -> AsyncIterator[Row]:
     yield Row("the host's CPU for that call", ms((time.process_time() - began) / 200))
     yield Row("memory of the pod", await _memory(name, node))
     ours, theirs = await interleaved(
-        lambda: printed(session), lambda: len(kubectl(*inside, *PRINT)), 3, expected=PRINTED
+        lambda: peer.our_print(session, _PRINTED),
+        lambda: len(kubectl(*inside, *_PRINT)),
+        3,
+        expected=_PRINTED,
     )
     yield Row("50 MB printed in a pod", ms(median(ours)), f"{ms(median(theirs))} ({_PEER})")
 

@@ -7,6 +7,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 Step = Callable[[], Any]
+Times = dict[str, list[float]]
+"""Each contestant's tries, in seconds."""
+
+OURS = "geode-sandbox"
 
 
 class Row(NamedTuple):
@@ -16,6 +20,7 @@ class Row(NamedTuple):
     result: str = ""
     target: str = ""
     met: bool | None = None
+    times: Times | None = None
 
 
 async def timed(step: Step, expected: object = None) -> float:
@@ -42,7 +47,7 @@ async def interleaved(
 
 
 def p99(times: list[float]) -> float:
-    return statistics.quantiles(times, n=100)[98]
+    return statistics.quantiles(times, n=100, method="inclusive")[98]
 
 
 def ms(seconds: float) -> str:

@@ -1,11 +1,8 @@
 """The docker SDK alone, on a plain container of the same image."""
 
-import io
-import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
 import docker
 from docker.models.containers import Container
@@ -46,22 +43,13 @@ async def our_echo(session: Session) -> str:
     return result.output
 
 
-def write(container: Container, name: str, data: bytes) -> None:
-    entry, archive = tarfile.TarInfo(name), io.BytesIO()
-    entry.size = len(data)
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.addfile(entry, io.BytesIO(data))
-    container.put_archive("/tmp", archive.getvalue())
+async def our_print(session: Session, size: int) -> int:
+    """Counts the bytes that arrive, and keeps none."""
+    total = 0
 
+    async def count(data: bytes) -> None:
+        nonlocal total
+        total += len(data)
 
-def read(container: Container, name: str) -> bytes:
-    archive = io.BytesIO(b"".join(container.get_archive(f"/tmp/{name}")[0]))
-    with tarfile.open(fileobj=archive) as tar:
-        return (tar.extractfile(name) or io.BytesIO()).read()
-
-
-def upload(container: Container, folder: Path, name: str) -> None:
-    archive = io.BytesIO()
-    with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.add(folder, name)
-    container.put_archive("/tmp", archive.getvalue())
+    await session.exec("head", "-c", str(size), "/dev/zero", stdout=count)
+    return total

@@ -1,4 +1,4 @@
-"""Starting, ending and resuming."""
+"""A session's memory under a flood of output, and its resuming after a long run."""
 
 import json
 import time
@@ -8,7 +8,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks import peer
-from benchmarks.measuring import Row, within
+from benchmarks.measuring import Row, at_most, within
+from benchmarks.memory import growth_during
 from geode_sandbox import Session
 from geode_sandbox.supervisor.stored.housekeeping import remove
 
@@ -16,27 +17,18 @@ _STEPS = 1000
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
-    pairs = [(await _ours(Session.open()), _theirs()) for _ in range(12)][1:]
-    for part, name, target in ((0, "start to first command", 1.3), (1, "teardown", 1.2)):
-        ours, theirs = (median(pair[side][part] for pair in pairs) for side in (0, 1))
-        yield within(name, ours, theirs, peer.NAME, target)
+    async with Session.open() as session:
+        await peer.our_echo(session)
+        flood = session.call("bash", command="yes", timeout=3)
+        yield at_most("host memory growth under `yes`", await growth_during(flood), 2**20)
+        yield at_most(
+            "the same, under 1 GB from `exec`", await growth_during(_print(session)), 2**23
+        )
     yield await _resume(scratch)
 
 
-async def _ours(opening: AbstractAsyncContextManager[Session]) -> tuple[float, float]:
-    began = time.perf_counter()
-    async with opening as session:
-        assert await peer.our_echo(session) == "hello\n"
-        ready = time.perf_counter()
-    return ready - began, time.perf_counter() - ready
-
-
-def _theirs() -> tuple[float, float]:
-    began = time.perf_counter()
-    with peer.plain_container() as plain:
-        assert peer.their_echo(plain) == "hello\n"
-        ready = time.perf_counter()
-    return ready - began, time.perf_counter() - ready
+async def _print(session: Session) -> None:
+    assert await peer.our_print(session, 10**9) == 10**9
 
 
 async def _resume(scratch: Path) -> Row:

@@ -9,13 +9,12 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
-from benchmarks.environments import peer_python
+from benchmarks.environments import MINI_SWE_AGENT, peer_python
 from benchmarks.measuring import Row, faster, within
 from geode_sandbox import Session
 from geode_sandbox.core.events import CallEnded, Event
 from geode_sandbox.sandbox.images.recipe import BASE
 
-_PEER = "mini-swe-agent==2.4.6"
 _STEPS = 50
 _LONG_RUN = 1010
 
@@ -51,9 +50,9 @@ async def _ours(scratch: Path, commands: list[str]) -> list[float]:
 
 
 def _theirs(scratch: Path, commands: list[str]) -> float:
-    driver = Path(__file__).parent / "drivers/mini_swe_agent.py"
+    driver = Path(__file__).parent / "contestants/mini_loop.py"
     printed = subprocess.run(
-        [peer_python(_PEER), driver, BASE.tag, *commands],
+        [peer_python(MINI_SWE_AGENT), driver, BASE.tag, *commands],
         env={**os.environ, "MSWEA_GLOBAL_CONFIG_DIR": str(scratch), "MSWEA_SILENT_STARTUP": "1"},
         stdout=subprocess.PIPE,
         check=True,

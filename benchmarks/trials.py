@@ -1,5 +1,6 @@
 """What a benchmark trial costs beyond its task, beside `harbor run` on the same task."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -10,16 +11,19 @@ from statistics import median
 from typing import Any
 
 from benchmarks.harbor_install import Harbor, install_harbor
-from benchmarks.measuring import Row, faster
+from benchmarks.measuring import OURS, Row, faster, interleaved
 from benchmarks.trivial_task import trivial_task
 from geode_sandbox.sandbox.docker.engine import connect
 
 _ROUNDS = 3
+_PEER = "Harbor, with no stop wait"
+_SOLVED = {"rewards": {"reward": 1}}
 
 
 async def measure(scratch: Path) -> AsyncIterator[Row]:
     harbor, task = install_harbor(with_compose=True), trivial_task(scratch / "trivial")
     _ours(task, scratch / "warm-up", ["-k1"])
+    yield await _whole_command(harbor, task, scratch)
     for name, at_once, count in (("serial", 1, 4), ("four at once", 4, 8)):
         options = [f"-n{at_once}", f"-k{count}"]
         ours, theirs = [], []
@@ -27,8 +31,24 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
             out = scratch / f"trials-{at_once}-{number}"
             ours.append(_each(_ours(task, out / "ours", options), count))
             theirs.append(_each(_harbors(harbor, task, out / "harbor", options), count))
-        peer = "Harbor, with no stop wait"
-        yield faster(f"a trivial trial, {name}", median(ours), median(theirs), peer, 4)
+        yield faster(f"a trivial trial, {name}", median(ours), median(theirs), _PEER, 4)
+
+
+async def _whole_command(harbor: Harbor, task: Path, scratch: Path) -> Row:
+    """From the program's start to its exit."""
+    folders = (scratch / f"whole-{number}" for number in itertools.count())
+    ours, theirs = await interleaved(
+        lambda: _rewards(_ours(task, next(folders), ["-k1"])),
+        lambda: _rewards(_harbors(harbor, task, next(folders), ["-k1"])),
+        rounds=5,
+        expected=[_SOLVED],
+    )
+    row = faster("a job of one trivial trial", median(ours), median(theirs), _PEER, 4)
+    return row._replace(times={OURS: ours, "Harbor": theirs})
+
+
+def _rewards(results: list[dict[str, Any]]) -> list[object]:
+    return [each["verifier_result"] or each["exception_info"] for each in results]
 
 
 def _ours(task: Path, out: Path, options: list[str]) -> list[dict[str, Any]]:
@@ -44,8 +64,7 @@ def _harbors(harbor: Harbor, task: Path, out: Path, options: list[str]) -> list[
 
 def _each(results: list[dict[str, Any]], count: int) -> float:
     """From the first trial's start to the last one's end, so neither program's own start counts."""
-    rewards = [each["verifier_result"] for each in results]
-    assert rewards == [{"rewards": {"reward": 1}}] * count, [r["exception_info"] for r in results]
+    assert _rewards(results) == [_SOLVED] * count, _rewards(results)
     began = min(datetime.fromisoformat(each["started_at"]) for each in results)
     ended = max(datetime.fromisoformat(each["finished_at"]) for each in results)
     return (ended - began).total_seconds() / count
