@@ -65,9 +65,8 @@ def entrants(scratch: Path) -> Iterator[list[Entrant]]:
         ("Harbor", harbor.python, "harbor", ["harbor_docker", BASE.tag]),
         ("mini-swe-agent", mini, "mini", ["mini_docker", BASE.tag]),
     ]
-    os.environ.update(
-        DOCKER_HOST=f"unix://{connect().socket_path}", MSWEA_GLOBAL_CONFIG_DIR=str(scratch)
-    )
+    os.environ["DOCKER_HOST"] = f"unix://{connect().socket_path}"
+    os.environ.update(MSWEA_GLOBAL_CONFIG_DIR=str(scratch), MSWEA_SILENT_STARTUP="1")
     with ExitStack() as stack:
         yield [stack.enter_context(_enter(*each, scratch, harbor.variables)) for each in field]
 

@@ -6,8 +6,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
-from . import loop, wire
+from . import linux, loop, wire
 
 _INPUT, _OUTPUT = 0, 1
 _PIPE_SIZE = 2**20
@@ -27,6 +28,15 @@ def widen(pipe: int) -> None:
         fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
     except OSError:
         return  # Over the user's quota of pipe memory, or not a pipe: it is only slower.
+
+
+def _take(pipe: int, size: int) -> bytes:
+    """A frame must be as long as it says, even where a program has read its own output back."""
+    data = b""
+    with suppress(BlockingIOError):
+        while len(data) < size and (more := os.read(pipe, size - len(data))):
+            data += more
+    return data.ljust(size, b"\0")
 
 
 class Stream:
@@ -78,13 +88,22 @@ class Stream:
         return data
 
     async def write(self, data: bytes, kind: int = wire.DATA) -> None:
-        size = min(wire.MAX_FRAME, self._window // 4)
-        for start in range(0, len(data), size):
-            piece = memoryview(data)[start : start + size]
-            if self._credit < len(piece):
-                await self.wait(lambda: self._credit >= size or not self.attached)
-            self._credit -= len(piece)
-            self._send(kind, piece)
+        rest = memoryview(data)
+        while rest:
+            size = await self._take_credit(len(rest))
+            self._send(kind, rest[:size])
+            rest = rest[size:]
+
+    async def pour(self, pipe: int, kind: int = wire.DATA) -> int:
+        """Pass on up to a frame of what waits in a pipe. Gives how many bytes that was."""
+        if not (waiting := linux.unread(pipe)):
+            return 0
+        size = await self._take_credit(waiting)
+        if self.attached:
+            self._link.splice(wire.HEADER.pack(kind, self._number, size), pipe, size)
+        else:
+            _take(pipe, size)
+        return size
 
     async def copy_to(self, descriptor: int, data: bytes) -> None:
         """Write all of the data to a non-blocking descriptor."""
@@ -111,6 +130,13 @@ class Stream:
             self.cancelled = True
         elif frame.kind == wire.RESIZE and self.on_resize:
             self.on_resize(frame.payload)
+
+    async def _take_credit(self, wanted: int) -> int:
+        size = min(wanted, wire.MAX_FRAME, self._window // 4)
+        if self._credit < size:
+            await self.wait(lambda: self._credit >= size or not self.attached)
+        self._credit -= size
+        return size
 
     def _send(self, kind: int, payload: bytes | memoryview) -> None:
         if self.attached:
@@ -146,6 +172,14 @@ class Link:
         self._outbox.append(memoryview(data))
         if len(self._outbox) == 1:
             self._flush()
+
+    def splice(self, header: bytes, pipe: int, size: int) -> None:
+        """Send a frame whose payload is in a pipe. What can go at once is moved, and not copied."""
+        self.send(header)
+        if not self._outbox:
+            with suppress(OSError):
+                size -= os.splice(pipe, _OUTPUT, size, flags=os.SPLICE_F_NONBLOCK)
+        self.send(_take(pipe, size) + wire.CLOSE)
 
     def _dispatch(self, frames: list[wire.Frame]) -> None:
         opened = []

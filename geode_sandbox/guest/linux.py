@@ -1,8 +1,11 @@
 """The system calls that Python's standard library lacks."""
 
 import ctypes
+import fcntl
 import os
 import struct
+import sys
+import termios
 from collections.abc import Iterator
 
 IN_MODIFY = 0x2
@@ -48,6 +51,11 @@ def signal_descriptor(number: int) -> int:
 def access_files_as(uid: int, gid: int) -> None:
     _libc.setfsgid(gid)
     _libc.setfsuid(uid)
+
+
+def unread(pipe: int) -> int:
+    """How many bytes wait in it."""
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 def release_memory() -> None:

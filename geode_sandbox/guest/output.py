@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from . import loop, wire
 from .link import Interrupted, Stream
@@ -77,16 +78,30 @@ class Capture:
         return f"{head}\n{label}\n{self._tail.decode(errors='replace')}"
 
 
+class Pouring(NamedTuple):
+    """In place of a sink, for output that goes to the host as it is, and so need not be read."""
+
+    stream: Stream
+    kind: int
+
+
+Sinks = dict[int, Sink | Pouring]
+
+
 class Pipes:
     """The read ends of a command's output. It closes each one, sooner or later."""
 
-    def __init__(self, sinks: dict[int, Sink]) -> None:
+    def __init__(self, sinks: Sinks) -> None:
         self.open = sinks
 
     async def pump(self, ready: list[int]) -> None:
         for pipe in ready:
-            if pipe in self.open and (data := self._read(pipe)):
-                await self.open[pipe](data)
+            sink = self.open.get(pipe)
+            if isinstance(sink, Pouring):
+                if not await sink.stream.pour(pipe, sink.kind) and (data := self._read(pipe)):
+                    await sink.stream.write(data, sink.kind)
+            elif sink and (data := self._read(pipe)):
+                await sink(data)
 
     async def finish(self, stream: Stream) -> str:
         """Take what the command has printed. Returns the file for any later output."""

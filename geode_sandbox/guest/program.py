@@ -12,7 +12,7 @@ from . import loop, wire
 from .account import without_preload
 from .files.job import Refusal, check_outside_git
 from .link import Interrupted, Stream, widen
-from .output import Capture, Pipes, Sink
+from .output import Capture, Pipes, Pouring, Sinks
 from .places import PROGRAMS, Start
 from .processes import LimitWatch, Processes
 
@@ -83,7 +83,7 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
     return {**outcome, "output": capture.text(), "background": background}
 
 
-def _connect(stream: Stream, capture: Capture) -> tuple[dict[int, int], dict[int, Sink], list[int]]:
+def _connect(stream: Stream, capture: Capture) -> tuple[dict[int, int], Sinks, list[int]]:
     """The program's three descriptors, our ends of its output, and our end of its input."""
     request = stream.request
     if size := request.get("terminal"):
@@ -104,7 +104,7 @@ def _connect(stream: Stream, capture: Capture) -> tuple[dict[int, int], dict[int
         return {0: stdin, 1: stdout, 2: stdout}, {output: capture.add}, feeds
     errors, stderr = os.pipe()
     widen(errors)
-    sinks: dict[int, Sink] = {output: stream.write, errors: partial(stream.write, kind=wire.ERRORS)}
+    sinks: Sinks = {output: Pouring(stream, wire.DATA), errors: Pouring(stream, wire.ERRORS)}
     return {0: stdin, 1: stdout, 2: stderr}, sinks, feeds
 
 

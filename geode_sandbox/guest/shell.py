@@ -5,16 +5,13 @@ command is in a file, its output goes to a FIFO, and its exit code comes back on
 Descriptor 8 is /dev/null, kept open because opening it again for each call is slow on FUSE.
 """
 
-import fcntl
 import functools
 import os
 import re
-import sys
-import termios
 import time
 from contextlib import suppress
 
-from . import loop, wire
+from . import linux, loop, wire
 from .account import without_preload
 from .link import Interrupted, Stream, widen
 from .output import Capture, Pipes
@@ -107,16 +104,13 @@ class _Bash:
         return None
 
     def wants_input(self) -> bool:
-        return self.lines >= 0 and not self._unread()
+        return self.lines >= 0 and not linux.unread(self.lines)
 
     def died_before_the_command(self) -> bool:
         if self.child.code is None:
             return False
         # One unread byte is only the empty line that follows the command.
-        return self._missed_a_line or (self.lines >= 0 and self._unread() > 1)
-
-    def _unread(self) -> int:
-        return int.from_bytes(fcntl.ioctl(self.lines, termios.FIONREAD, bytes(4)), sys.byteorder)
+        return self._missed_a_line or (self.lines >= 0 and linux.unread(self.lines) > 1)
 
     def hang_up(self) -> None:
         if self.lines >= 0:

@@ -4,7 +4,9 @@ A frame is a kind, a stream number, a length, the payload and one closing byte. 
 for one frame goes as PART frames, back to back, and then a last frame of its real kind.
 """
 
+import io
 import json
+import re
 import struct
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ PART = 12
 
 MAX_FRAME = 256 * 1024
 MAX_MESSAGE = 256 * 2**20
-WINDOW = 2 * 2**20
+WINDOW = 2**20
 """How many bytes of DATA and ERRORS a stream may have on their way."""
 
 CONNECTION_WINDOW = 256 * 1024
@@ -32,10 +34,11 @@ MAX_CONNECTIONS = 128
 
 COUNT = struct.Struct("!I")
 SIZE = struct.Struct("!HH")
-_HEADER = struct.Struct("!BII")
-_CLOSE = b"\xa5"
+HEADER = struct.Struct("!BII")
+CLOSE = b"\xa5"
+_NOT_PADDING = re.compile(rb"[^\0]")
 
-PADDING = bytes(_HEADER.size + MAX_FRAME + 2)
+PADDING = bytes(HEADER.size + MAX_FRAME + 2)
 """Sent on re-attaching. It fills out, and so voids, whatever frame a dead host left unfinished."""
 
 Fields = dict[str, Any]
@@ -55,9 +58,9 @@ def encode(kind: int, stream: int = 0, payload: bytes | memoryview = b"") -> byt
     pieces: list[bytes | memoryview] = []
     rest = memoryview(payload)
     while len(rest) > MAX_FRAME:
-        pieces += _HEADER.pack(PART, stream, MAX_FRAME), rest[:MAX_FRAME], _CLOSE
+        pieces += HEADER.pack(PART, stream, MAX_FRAME), rest[:MAX_FRAME], CLOSE
         rest = rest[MAX_FRAME:]
-    pieces += _HEADER.pack(kind, stream, len(rest)), rest, _CLOSE
+    pieces += HEADER.pack(kind, stream, len(rest)), rest, CLOSE
     return b"".join(pieces)
 
 
@@ -78,38 +81,46 @@ def read_message(payload: bytes) -> tuple[Fields, bytes]:
 
 
 class Decoder:
+    """It copies each byte of a payload once, and keeps no view of what it is fed."""
+
     def __init__(self) -> None:
-        self._buffer = bytearray()
-        self._parts = bytearray()
+        self._header = b""
+        self._left = 0
+        self._payload = io.BytesIO()
 
     def feed(self, data: bytes | memoryview) -> list[Frame]:
-        buffer = self._buffer
-        buffer += data
-        frames = []
-        while buffer:
-            if buffer[0] == 0:
-                buffer[:] = buffer.lstrip(b"\0")
-                self._parts.clear()
+        frames, rest = [], memoryview(data)
+        while rest:
+            if len(self._header) < HEADER.size:
+                rest = self._read_header(rest)
                 continue
-            if len(buffer) < _HEADER.size:
-                break
-            kind, stream, length = _HEADER.unpack_from(buffer)
-            if kind > PART or length > MAX_FRAME or len(self._parts) + length > MAX_MESSAGE:
-                raise WireError(f"a frame of kind {kind} and {length} bytes is not allowed")
-            end = _HEADER.size + length
-            if len(buffer) <= end:
-                break
-            payload, closing = bytes(memoryview(buffer)[_HEADER.size : end]), buffer[end]
-            del buffer[: end + 1]
-            if closing == 0:
-                self._parts.clear()
-            elif closing != _CLOSE[0]:
-                raise WireError("a frame does not end where its header says")
-            elif kind == PART:
-                self._parts += payload
-            elif self._parts:
-                frames.append(Frame(kind, stream, b"".join((self._parts, payload))))
-                self._parts.clear()
-            else:
-                frames.append(Frame(kind, stream, payload))
+            taken = self._payload.write(rest[: self._left])
+            self._left -= taken
+            if taken < len(rest) and (frame := self._close(rest[taken])):
+                frames.append(frame)
+            rest = rest[taken + 1 :]
         return frames
+
+    def _read_header(self, rest: memoryview) -> memoryview:
+        if not self._header and rest[0] == 0:
+            self._payload = io.BytesIO()
+            found = _NOT_PADDING.search(rest)
+            return rest[found.start() if found else len(rest) :]
+        wanted = HEADER.size - len(self._header)
+        self._header += rest[:wanted]
+        if len(self._header) == HEADER.size:
+            kind, _, length = HEADER.unpack(self._header)
+            if kind > PART or length > MAX_FRAME or self._payload.tell() + length > MAX_MESSAGE:
+                raise WireError(f"a frame of kind {kind} and {length} bytes is not allowed")
+            self._left = length
+        return rest[wanted:]
+
+    def _close(self, closing: int) -> Frame | None:
+        """A zero there is padding, and voids the frame."""
+        (kind, stream, _), self._header = HEADER.unpack(self._header), b""
+        if closing not in (0, CLOSE[0]):
+            raise WireError("a frame does not end where its header says")
+        if closing and kind == PART:
+            return None
+        payload, self._payload = self._payload, io.BytesIO()
+        return Frame(kind, stream, payload.getvalue()) if closing else None

@@ -8,29 +8,31 @@ import time
 
 from . import loop, wire
 from .account import Account
-from .files.serving import Worker
+from .files.serving import BULK, Worker
 from .link import Interrupted, Stream, widen
 from .processes import Processes
 
 _MAX_WORKERS = 4
+_REPLY_PIECE = 2**16
 
 
 class _Connection:
     def __init__(self, processes: Processes, account: Account | None = None) -> None:
         requests, self.requests = os.pipe()
         self.replies, replies = os.pipe()
+        self.bulk, bulk = os.pipe()
         null = os.open(os.devnull, os.O_WRONLY)
         try:
-            descriptors = {0: requests, 1: replies, 2: null}
+            descriptors = {0: requests, 1: replies, 2: null, BULK: bulk}
             self.child = processes.start(Worker().serve, descriptors, account=account)
         except OSError:
             self.close()
             raise
         finally:
-            for descriptor in (requests, replies, null):
+            for descriptor in (requests, replies, bulk, null):
                 os.close(descriptor)
         widen(self.requests)
-        widen(self.replies)
+        widen(self.bulk)
         self._checked_at = processes.last_tag
 
     def is_usable(self, last_tag: int) -> bool:
@@ -44,19 +46,24 @@ class _Connection:
             while data := await stream.read():
                 await stream.copy_to(self.requests, wire.encode(wire.DATA, 0, data))
             await stream.copy_to(self.requests, wire.encode(wire.END))
+        fields, last = await self._hear(stream)
+        await stream.write(last)
+        return fields
+
+    async def _hear(self, stream: Stream) -> tuple[wire.Fields, bytes]:
         decoder = wire.Decoder()
         while True:
-            await stream.wait(read=[self.replies])
-            if not (data := os.read(self.replies, 2 * wire.MAX_FRAME)):
-                raise BrokenPipeError
-            for frame in decoder.feed(data):
-                if frame.kind == wire.REPLY:
-                    return wire.read_message(frame.payload)[0]
-                await stream.write(frame.payload)
+            ready = await stream.wait(read=[self.replies, self.bulk])
+            # A worker that has begun its reply has sent all else, which must go first.
+            if not await stream.pour(self.bulk) and self.replies in ready:
+                if not (data := os.read(self.replies, _REPLY_PIECE)):
+                    raise BrokenPipeError
+                for frame in decoder.feed(data):
+                    return wire.read_message(frame.payload)
 
     def close(self) -> None:
-        os.close(self.requests)
-        os.close(self.replies)
+        for descriptor in (self.requests, self.replies, self.bulk):
+            os.close(descriptor)
 
 
 class Workers:

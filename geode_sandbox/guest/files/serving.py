@@ -1,4 +1,8 @@
-"""The worker process: one file operation after another, framed as on the channel."""
+"""The worker process: one file operation after another, framed as on the channel.
+
+What an operation sends back goes unframed down a pipe of its own, which the guest empties into the
+channel without reading it. The last few bytes go with the reply.
+"""
 
 import os
 import sys
@@ -9,6 +13,9 @@ from .. import linux, wire
 from ..places import Start
 from . import editing, globbing, reading, trees, writing
 from .job import Job, Refusal, check_outside_git
+
+BULK = 3
+_WORTH_SENDING = 2**15
 
 
 def _resolve(job: Job) -> wire.Fields:
@@ -33,7 +40,8 @@ class Worker:
     def __init__(self) -> None:
         self._decoder = wire.Decoder()
         self._frames: deque[wire.Frame] = deque()
-        self._unsent = bytearray()
+        self._unsent: list[bytes] = []
+        self._waiting = 0
 
     def serve(self) -> None:
         linux.hide_process("geode-files")
@@ -42,7 +50,7 @@ class Worker:
             body = self._body() if request.get("input") else iter(())
             reply = self._perform(request, body)
             deque(body, maxlen=0)
-            self._write(wire.encode(wire.REPLY, 0, wire.message(reply)))
+            _write(1, wire.encode(wire.REPLY, 0, wire.message(reply, self._take_unsent())))
 
     def _perform(self, request: wire.Fields, body: Iterator[bytes]) -> wire.Fields:
         path = request["path"]
@@ -70,12 +78,16 @@ class Worker:
         return self._frames.popleft()
 
     def _send(self, data: bytes) -> None:
-        self._unsent += data
-        if len(self._unsent) >= wire.MAX_FRAME // 2:
-            self._write(b"")
+        self._unsent.append(data)
+        self._waiting += len(data)
+        if self._waiting >= _WORTH_SENDING:
+            _write(BULK, self._take_unsent())
 
-    def _write(self, after: bytes) -> None:
-        data = wire.encode(wire.DATA, 0, bytes(self._unsent)) + after if self._unsent else after
-        self._unsent.clear()
-        while data:
-            data = data[os.write(1, data) :]
+    def _take_unsent(self) -> bytes:
+        pieces, self._unsent, self._waiting = self._unsent, [], 0
+        return b"".join(pieces)
+
+
+def _write(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
