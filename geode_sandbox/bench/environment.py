@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import posixpath
-import shlex
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -178,9 +177,6 @@ class Environment:
 
     async def _furnish(self) -> None:
         session, uploads = self.session, self.layout.uploads
-        if self._is_unwired:
-            hosts = shlex.quote(_hosts_file(self.main.fittings))
-            sound(await session.script(f"printf %s {hosts} >/etc/hosts", user="root", cwd="/"))
         await session.arrange(folders=[AGENT_LOGS, VERIFIER_LOGS, ARTIFACTS])
         for target, source in self.main.files.items():
             await session.place(list_tree(source), target)
@@ -219,13 +215,6 @@ class Environment:
         while await check_alive() is None and condition == "service_completed_successfully":
             await asyncio.sleep(0.05)
         return await _await_health(healthy, passes, f"The service {name}")
-
-
-def _hosts_file(fittings: Fittings) -> str:
-    """As the engine writes it for a container with no network."""
-    names = {fittings.hostname or "sandbox": "127.0.0.1", **fittings.extra_hosts}
-    usual = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
-    return usual + "".join(f"{address}\t{name}\n" for name, address in names.items())
 
 
 def _argv_of(check: Health, command: str) -> list[str]:

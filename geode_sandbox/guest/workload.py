@@ -5,7 +5,7 @@ import resource
 import stat
 import time
 
-from . import account, activity, git_head, pack, program, scan, wire
+from . import account, activity, git_head, names, pack, program, scan, wire
 from .disk import DiskWatch
 from .files.serving import OPERATIONS
 from .gateway import Gateway
@@ -44,6 +44,7 @@ class Workload:
             Start.folder, Start.is_our_own = os.path.normpath(workdir), False
         self.account = account.find(request["user"])
         self._made = account.settle_in(self.account, request["own_workspace"])
+        names.write_files(request["hosts"])
         os.chdir(WORKSPACE if Start.is_our_own else "/")
         scope = {*request["scope"], WORKSPACE, "/tmp", self.account.home}
         self._scope = [

@@ -41,7 +41,7 @@ class Blueprint(NamedTuple):
     empty_volumes: Sequence[str] = ()
     """Those that must not start with the image's files, as a copy's must not."""
     on_volume: bool = True
-    fittings: Fittings = Fittings()
+    fittings: Fittings = Fittings(is_unwired=True)
 
     @property
     def cleared_variables(self) -> list[str]:

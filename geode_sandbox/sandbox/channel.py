@@ -68,6 +68,7 @@ class Exchange:
             request = {**request, "input": True}
         data = wire.encode(wire.REQUEST, self._number, wire.message(request))
         if isinstance(body, bytes) and len(body) <= wire.MAX_FRAME:
+            self._credit -= len(body)
             data += wire.encode(wire.DATA, self._number, body) if body else b""
             data += wire.encode(wire.END, self._number)
         elif body is not None:

@@ -34,7 +34,14 @@ class Fittings(BaseModel, frozen=True, extra="forbid"):
     security_opt: list[str] = []
     privileged: bool = False
     is_unwired: bool = False
-    """It has only a loopback, and the engine does not even fill /etc/hosts. That halves a start."""
+    """No other container will join its network, so the engine need not set one up."""
+
+    @property
+    def hosts_file(self) -> str:
+        """As the engine writes it for a container with no network."""
+        names = {self.hostname or "sandbox": "127.0.0.1", **self.extra_hosts}
+        usual = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+        return usual + "".join(f"{address}\t{name}\n" for name, address in names.items())
 
 
 class Launch(BaseModel, frozen=True, extra="forbid"):

@@ -13,7 +13,7 @@ from geode_sandbox.guest import wire
 from geode_sandbox.sandbox.backend import Box
 from geode_sandbox.sandbox.channel import Body, Channel, Exchange, GuestFault, GuestSilent, Sink
 from geode_sandbox.sandbox.gateway import Gateway
-from geode_sandbox.sandbox.launch import Launch
+from geode_sandbox.sandbox.launch import Fittings, Launch
 from geode_sandbox.sandbox.outcome import Outcome
 
 # How long the guest may take past a request's own time-out, to kill and to list what changed.
@@ -156,6 +156,7 @@ class Sandbox:
             "user": self._user,
             "workdir": self._launch and self._launch.workdir,
             "mounts": self._launch.mount_points if self._launch else [],
+            "hosts": (self._launch.fittings if self._launch else Fittings()).hosts_file,
             "env": self.environment,
             "lease_seconds": self._policy.lease_seconds,
             "watches": self._policy.watches,

@@ -1,44 +1,39 @@
-"""A session's life: how it starts, opens again or branches, and how it always closes."""
+"""A session's life: how it starts, opens again or branches."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import (
     AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
-    suppress,
 )
 from functools import partial
 from typing import Any
 
-from geode_sandbox.agent import telling
 from geode_sandbox.config.policy import NetworkPolicy, Policy
 from geode_sandbox.config.project import narrowed, without_our_folders
 from geode_sandbox.config.settings import load_settings
-from geode_sandbox.core.errors import EngineError, StorageError, UsageError
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Event, Notice, Working
-from geode_sandbox.core.tasks import in_thread, to_the_end
+from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.hooks.configured import configured_hooks
-from geode_sandbox.sandbox.backend import Backend, open_backend
+from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.sessions import SessionLock, SessionRecord, Sessions, new_id
 from geode_sandbox.store.state import open_state
 from geode_sandbox.supervisor.model_loader import ModelLoader
 from geode_sandbox.supervisor.modes import in_mode
 from geode_sandbox.supervisor.options import Options
+from geode_sandbox.supervisor.running import running
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for, sealed_secrets
 from geode_sandbox.supervisor.starting.dependencies import likely_option
 from geode_sandbox.supervisor.starting.ingredients import Ingredients, gather, locate
 from geode_sandbox.supervisor.starting.opening import Opener
 from geode_sandbox.supervisor.starting.setting_up import set_up
-from geode_sandbox.supervisor.stored.housekeeping import forget
 from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.watchers import Watchers
-from geode_sandbox.supervisor.wiring import HostParts, Wiring, prepare
-from geode_sandbox.tools.receipts.closer import give_up
+from geode_sandbox.supervisor.wiring import Wiring
 from geode_sandbox.tools.receipts.tracker import Tracker
-
-Provide = Callable[[Opener], Awaitable[tuple[Sandbox, Tracker]]]
 
 
 @asynccontextmanager
@@ -110,9 +105,9 @@ async def _new(
     with SessionLock(state, name):
         Sessions(state).add(record)
         provide = partial(Opener.new, ingredients=ingredients)
-        running = _running(Records(state, record), watchers, loader, provide)
+        opened = running(Records(state, record), watchers, loader, provide)
         del ingredients, provide
-        async with running as wiring:
+        async with opened as wiring:
             yield wiring
 
 
@@ -159,7 +154,7 @@ async def reopen(
             secrets = sealed_secrets(policy, records.record.secrets)
             records.update(is_open=True, options=options.model_dump(), secrets=secrets)
             records.record.options["keep"] |= visit  # For this time only, so it is not stored.
-            async with _running(records, watchers, loader, provide, patient) as wiring:
+            async with running(records, watchers, loader, provide, patient) as wiring:
                 yield wiring
 
 
@@ -197,100 +192,6 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
         records.log.blobs.share(original.key, record.key)
         async with (
             ModelLoader(options, eager=False) as loader,
-            _running(records, parent.watchers, loader, provide) as wiring,
+            running(records, parent.watchers, loader, provide) as wiring,
         ):
             yield wiring
-
-
-@asynccontextmanager
-async def _running(
-    records: Records,
-    watchers: Watchers,
-    loader: ModelLoader,
-    provide: Provide,
-    patient: bool = True,
-) -> AsyncIterator[Wiring]:
-    record = records.record
-    was_new, wiring, parts = not record.epoch, None, None
-    try:
-        parts = await prepare(records, watchers)
-        wiring = parts.wire(loader, *await provide(parts.opener))
-        del provide  # It holds the list of a repo's files, which need not outlive the copy.
-        if not patient:
-            wiring.recorder.cancel()
-        waiting = "Waiting for a {0.tool} call that is still running from before"
-        await wiring.recorder.make_ready(lambda r: watchers.emit(Working(waiting.format(r))))
-        for receipt in records.log.unsettled.values():
-            watchers.emit(Notice(telling.uncertainty(record.id, receipt)))
-        await parts.hooks.run("SessionStart", mode=parts.options.mode, resumed=not was_new)
-        yield wiring
-    finally:
-        await to_the_end(_wind_up(records, wiring, parts, was_new))
-
-
-async def _wind_up(
-    records: Records, wiring: Wiring | None, parts: HostParts | None, was_new: bool
-) -> None:
-    try:
-        if wiring and parts:
-            await parts.hooks.run("SessionEnd", status=records.record.status)
-            wiring.recorder.cancel()
-            await wiring.recorder.workshop.closing.aclose()
-    finally:
-        await _close(records, wiring, parts, was_new)
-        if parts:
-            parts.network.close()
-            parts.journal.announce("container_stopped")
-            parts.journal.announce("session_ended", status=records.record.status)
-            await parts.observers.close()
-
-
-async def _close(
-    records: Records, wiring: Wiring | None, parts: HostParts | None, was_new: bool
-) -> None:
-    """Whatever has failed, no container is left running, and no half-made session is listed."""
-    record, sandbox = records.record, parts.opener.provisioner.sandbox if parts else None
-    if wiring:
-        try:
-            with suppress(EngineError):  # `resume` finds what this would have.
-                await wiring.recorder.finish()
-        except StorageError:
-            # Only the container has the changes that could not be stored, so it is not removed.
-            with suppress(EngineError):
-                await _set_aside(wiring.recorder.sandbox, wiring.backend)
-            return
-    is_recorded = sandbox is not None and sandbox.container.id == record.container
-    is_wanted = record.options["keep"] and parts and parts.backend.keeps_containers
-    keep = is_recorded and (is_wanted or (wiring is None and not was_new))
-    if sandbox and parts:
-        # With the engine out of reach, the lease ends the guest.
-        with suppress(EngineError):
-            await (_set_aside(sandbox, parts.backend) if keep else sandbox.remove())
-            if record.forked_from and not keep:
-                await _remove_copy(parts.backend, records)
-    with suppress(StorageError):
-        if record.options["is_setup"] or (not record.epoch and not records.log.count):
-            records.state.receipts.shrink()  # On a full disk, this makes the room to forget it.
-            await in_thread(lambda: forget(records))
-        elif keep or not is_recorded:
-            records.update(is_open=False)
-        else:
-            for receipt in records.log.unfinished():
-                give_up(records.log, receipt)
-            records.update(is_open=False, container="")
-            if parts and wiring and record.options["keep"] and not is_wanted:
-                await parts.opener.tell_losses()
-
-
-async def _set_aside(sandbox: Sandbox, backend: Backend) -> None:
-    """Where a stop would take its files, it is left running. Within its lease it can be resumed."""
-    if backend.keeps_containers:
-        await sandbox.stop()
-    else:
-        sandbox.disconnect()
-
-
-async def _remove_copy(backend: Backend, records: Records) -> None:
-    """A fork's image. One that a later fork stands on goes when that one's does."""
-    copies = await backend.copied_images(records.state.owner)
-    await backend.remove_images([each for each in copies if copies[each] == records.record.id])

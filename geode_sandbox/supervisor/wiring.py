@@ -1,18 +1,13 @@
 """The one place where a session's parts are joined."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
-
 from geode_sandbox.config.hosts import PACKAGE_CLIENTS
 from geode_sandbox.config.policy import Policy
-from geode_sandbox.config.settings import Settings, load_settings
+from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.events import Notice
-from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
-from geode_sandbox.hooks.chain import Hooks
-from geode_sandbox.hooks.observers import Observers
 from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.sandbox.images.recipe import OUR_IMAGES
+from geode_sandbox.sandbox.packages.access import PackageAccess
 from geode_sandbox.sandbox.sandbox import Sandbox
 from geode_sandbox.store.journal import Journal
 from geode_sandbox.supervisor.agent import Agent
@@ -41,109 +36,82 @@ from geode_sandbox.tools.use_skill import Skills
 from geode_sandbox.tools.workshop import Workshop
 
 
-class Wiring(NamedTuple):
-    records: Records
-    policy: Policy
-    options: Options
-    watchers: Watchers
-    redactor: Redactor
-    toolset: Toolset
-    recorder: Recorder
-    executor: Executor
-    agent: Agent
-    backend: Backend
-
-
-@dataclass
 class HostParts:
     """All that a session has before it has a container."""
 
-    records: Records
-    policy: Policy
-    options: Options
-    watchers: Watchers
-    redactor: Redactor
-    settings: Settings
-    journal: Journal
-    hooks: Hooks
-    observers: Observers
-    approvals: Approvals
-    traffic: Traffic
-    network: Network
-    backend: Backend
-    opener: Opener
-    roster: Roster
+    @classmethod
+    async def prepare(cls, records: Records, watchers: Watchers) -> "HostParts":
+        record = records.record
+        policy, options = Policy.model_validate(record.policy), Options(**record.options)
+        backend = await in_thread(lambda: open_backend(options.backend))
+        clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
+        # A session must open again, for `undo` or `gc`, even where the host has lost a client.
+        required = () if record.epoch or options.is_setup else clients
+        is_ours = options.image in OUR_IMAGES
+        packages = await find_packages(backend, clients, is_ours, required, watchers.emit)
+        return cls(records, watchers, policy, options, backend, packages)
 
-    def wire(self, loader: ModelLoader, sandbox: Sandbox, tracker: Tracker) -> Wiring:
-        records, policy, options, watchers = self.records, self.policy, self.options, self.watchers
-        log, redactor, journal = records.log, self.redactor, self.journal
-        room = policy.workspace.max_stored - log.blobs.charged_to(records.record.key)
-        workshop = Workshop(sandbox, policy, self.settings, journal, watchers.emit)
-        recorder = Recorder(workshop, Closer(log, tracker, redactor, room, self.traffic))
-        context = Context(policy, self.approvals, log.unsettled, self.hooks, watchers.middleware)
-        executor = Executor(context, recorder, journal, redactor, watchers.on_event)
-        environment = {**records.record.environment, **self.network.environment(), **options.env}
-        toolset = Toolset(recorder, watchers.tools_for(options), self.roster, environment)
-        agent = Agent(records, options, loader, toolset, executor, watchers)
-        workshop.give(SessionSkills(records.record, toolset, executor), Skills)
-        workshop.give(agent, Loop)
-        workshop.give(LiveScreen(workshop, records.state, records.record.key))
-        workshop.give(self.network)
-        workshop.give(Scheduling(watchers.schedule))
-        journal.note("session_opened", container=records.record.container)
-        return Wiring(
-            records,
-            policy,
-            options,
-            watchers,
-            redactor,
-            toolset,
-            recorder,
-            executor,
-            agent,
-            self.backend,
+    def __init__(
+        self,
+        records: Records,
+        watchers: Watchers,
+        policy: Policy,
+        options: Options,
+        backend: Backend,
+        packages: dict[str, PackageAccess],
+    ) -> None:
+        self.records, self.watchers, self.backend = records, watchers, backend
+        self.policy, self.options, self.settings = policy, options, load_settings()
+        record, emit = records.record, watchers.emit
+
+        def warn(text: str) -> None:
+            emit(Notice(text))
+
+        self.roster = Roster(policy, warn)
+        self.roster.add_given(options.mcp_servers)
+        # A benchmark's score must not depend on what the operator keeps for their own work.
+        if options.mode != "bench" and not options.is_setup:
+            self.roster.add_configured(self.settings, record.repo)
+        secrets = opened_secrets(policy, record.secrets)
+        self.redactor = redactor_for(secrets, packages.values()).knowing(self.roster.tokens())
+        records.log.redactor = self.redactor
+        self.journal = Journal(records.state, record.id, self.redactor, warn)
+        self.hooks, self.observers = watchers.attach(record.id, self.settings, self.journal)
+        approver = watchers.approver if MODES[options.mode].may_ask else None
+        approvals = Approvals(approver, self.journal, options.approval_timeout, self.hooks)
+        self.gates = Context(
+            policy, approvals, records.log.unsettled, self.hooks, watchers.middleware
         )
+        self.traffic = Traffic(records.log, self.redactor, is_open=policy.network.mode == "open")
+        self.network = Network(policy, secrets, packages, backend, self.traffic, approvals, emit)
+        self.opener = Opener(records, policy, backend, self.network, emit)
+        self.opener.provisioner.spare = watchers.spare
 
 
-async def prepare(records: Records, watchers: Watchers) -> HostParts:
-    record, emit = records.record, watchers.emit
-    policy, options = Policy.model_validate(record.policy), Options(**record.options)
-    backend = await in_thread(lambda: open_backend(options.backend))
-    clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
-    # A session must open again, for `undo` or `gc`, even where the host has lost a client.
-    required = () if record.epoch or options.is_setup else clients
-    is_ours = options.image in OUR_IMAGES
-    packages = await find_packages(backend, clients, is_ours, required, emit)
-    secrets = opened_secrets(policy, record.secrets)
-    settings, roster = load_settings(), Roster(policy, lambda text: emit(Notice(text)))
-    roster.add_given(options.mcp_servers)
-    # A benchmark's score must not depend on what the operator keeps for their own work.
-    if options.mode != "bench" and not options.is_setup:
-        roster.add_configured(settings, record.repo)
-    redactor = redactor_for(secrets, packages.values()).knowing(roster.tokens())
-    records.log.redactor = redactor
-    journal = Journal(records.state, record.id, redactor, lambda text: emit(Notice(text)))
-    hooks, observers = watchers.attach(record.id, settings, journal)
-    approver = watchers.approver if MODES[options.mode].may_ask else None
-    approvals = Approvals(approver, journal, options.approval_timeout, hooks)
-    traffic = Traffic(records.log, redactor, is_open=policy.network.mode == "open")
-    network = Network(policy, secrets, packages, backend, traffic, approvals, emit)
-    opener = Opener(records, policy, backend, network, emit)
-    opener.provisioner.spare = watchers.spare
-    return HostParts(
-        records,
-        policy,
-        options,
-        watchers,
-        redactor,
-        settings,
-        journal,
-        hooks,
-        observers,
-        approvals,
-        traffic,
-        network,
-        backend,
-        opener,
-        roster,
-    )
+class Wiring:
+    """The host's parts, joined to a container."""
+
+    def __init__(
+        self, parts: HostParts, loader: ModelLoader, sandbox: Sandbox, tracker: Tracker
+    ) -> None:
+        self.records, self.watchers, self.backend = parts.records, parts.watchers, parts.backend
+        self.policy, self.options, self.redactor = parts.policy, parts.options, parts.redactor
+        record, log, journal = self.records.record, self.records.log, parts.journal
+        workshop = Workshop(sandbox, self.policy, parts.settings, journal, self.watchers.emit)
+        room = self.policy.workspace.max_stored - log.blobs.charged_to(record.key)
+        self.recorder = Recorder(workshop, Closer(log, tracker, self.redactor, room, parts.traffic))
+        self.executor = Executor(
+            parts.gates, self.recorder, journal, self.redactor, self.watchers.on_event
+        )
+        environment = {**record.environment, **parts.network.environment(), **self.options.env}
+        tools = self.watchers.tools_for(self.options)
+        self.toolset = Toolset(self.recorder, tools, parts.roster, environment)
+        self.agent = Agent(
+            self.records, self.options, loader, self.toolset, self.executor, self.watchers
+        )
+        workshop.give(SessionSkills(record, self.toolset, self.executor), Skills)
+        workshop.give(self.agent, Loop)
+        workshop.give(LiveScreen(workshop, self.records.state, record.key))
+        workshop.give(parts.network)
+        workshop.give(Scheduling(self.watchers.schedule))
+        journal.note("session_opened", container=record.container)

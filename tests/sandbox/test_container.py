@@ -142,3 +142,15 @@ async def test_the_images_preload_is_for_the_workload_and_not_for_our_programs(h
         assert (await session.call("grep", pattern="x")).output == "[No matches.]"
         assert (await session.call("git", args="init")).status == "ok"
         assert (await session.run("Do nothing.")).verified
+
+
+async def test_local_names_resolve_and_are_written_anew_at_each_start(home):
+    names = "{*map(socket.gethostbyname, ['localhost', socket.gethostname()])}"
+    lookup = f'python -Bc "import socket; print(*{names})"; cat /etc/resolv.conf'
+    async with Session.open(policy="benchmark", keep=True) as first:
+        assert await sh(first, lookup) == "127.0.0.1\n"
+        result = await bash(first, "ln -sf /proc/self/mem /etc/hosts; echo x >/etc/resolv.conf")
+        assert changes(result) == {("/etc/hosts", "modified"), ("/etc/resolv.conf", "modified")}
+    async with Session.resume(first.id, keep=False) as second:
+        assert await sh(second, lookup) == "127.0.0.1\n"
+        assert len(second.receipts) == 3

@@ -1,5 +1,7 @@
 import asyncio
+import hashlib
 import re
+import time
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -322,3 +324,31 @@ async def test_exec_streams_input_and_all_of_its_output(box):
 
     assert (await box.exec("cat", stdin=pieces())).output == "x" * 10_000_000
     assert (await box.exec("head", "-c3", stdin=pieces())).output == "xxx"
+
+
+@pytest.mark.parametrize("pause", [0, 0.02])
+async def test_bulk_output_on_both_streams_arrives_whole_at_any_pace(box, pause):
+    """A slow reader fills the guest's pipe, so that some is moved and some is copied."""
+    got = {"stdout": hashlib.sha256(), "stderr": hashlib.sha256()}
+
+    def sink(name):
+        async def take(data):
+            got[name].update(data)
+            time.sleep(pause)
+
+        return take
+
+    script = "seq 1500000 >&2 & seq 2000000; wait"
+    await box.exec("sh", "-c", script, stdout=sink("stdout"), stderr=sink("stderr"))
+    sums = await sh(box, "for n in 2000000 1500000; do seq $n | sha256sum | cut -c-64; done")
+    assert [each.hexdigest() for each in got.values()] == sums.split()
+
+
+async def test_a_program_that_reads_its_own_output_back_cannot_break_a_frame(box):
+    script = "cat /proc/$$/fd/1 >/dev/null & head -c 30000000 /dev/zero; kill $!"
+
+    async def drop(data):
+        assert not data.strip(b"\0")
+
+    assert (await box.exec("sh", "-c", script, stdout=drop)).status == "ok"
+    await still_works(box)

@@ -8,6 +8,7 @@ from docker.types import Mount, Ulimit
 
 from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.core.errors import EngineError, UsageError
+from geode_sandbox.sandbox.backend import Blueprint
 from geode_sandbox.sandbox.docker.engine import Engine
 from geode_sandbox.sandbox.launch import Fittings
 
@@ -55,6 +56,15 @@ def limits(engine: Engine, policy: ContainerPolicy) -> dict[str, Any]:
         # A quota covers the container's own layer. The guest watches the volumes, in any case.
         "storage_opt": {"size": str(policy.disk)} if has_quota(facts) else None,
     }
+
+
+def needs_network(engine: Engine, blueprint: Blueprint) -> bool:
+    """The engine's setting up of one, even an empty one, is half of a start."""
+    policy = blueprint.policy
+    if policy.network.mode == "open" or not blueprint.fittings.is_unwired:
+        return True
+    # It copies only the interfaces that are up, and nobody else brings up the loopback.
+    return _is_gvisor(engine.facts, policy.container.runtime)
 
 
 def _is_gvisor(facts: dict[str, Any], runtime: str | None) -> bool:

@@ -22,6 +22,7 @@ from geode_sandbox.sandbox.docker.confinement import (
     fitted,
     join_networks,
     limits,
+    needs_network,
     open_network,
     ulimits,
 )
@@ -150,7 +151,7 @@ def _create(engine: Engine, blueprint: Blueprint, limits: dict[str, Any]) -> str
         user="0:0",
         working_dir="/",
         hostname=hostname,
-        network_disabled=fittings.is_unwired,
+        network_disabled=not needs_network(engine, blueprint),
         environment=dict.fromkeys(blueprint.cleared_variables, ""),
         labels={**labels, SETUP_LABEL: ""},
         # An image's health check would run as root, outside any call.
