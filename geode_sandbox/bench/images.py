@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 
+from geode_sandbox.bench.build_network import BuildNetworks
 from geode_sandbox.bench.failures import Invalid, Unsupported
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import Settings
@@ -11,13 +12,18 @@ from geode_sandbox.core.errors import GeodeError, UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.backend import Backend, Capacity
 from geode_sandbox.sandbox.docker.engine import THREADS
-from geode_sandbox.sandbox.images.builds import Build, BuildFailed, Obtained, obtain
+from geode_sandbox.sandbox.images.builds import Build, Builder, Obtained
+from geode_sandbox.sandbox.images.dockerfiles.syntax import BuildFailed
 
 
 class Images:
-    def __init__(self, backend: Backend, capacity: Capacity, settings: Settings) -> None:
+    def __init__(
+        self, backend: Backend, capacity: Capacity, settings: Settings, prefix: str
+    ) -> None:
+        """`prefix` starts the id of each session that a build needs."""
         self.engine, self.capacity = backend.builder, capacity
         self.backend, self._settings = backend, settings
+        self._networks = BuildNetworks(backend, settings, prefix)
         self._known: dict[Build | str, Obtained] = {}
         self._turns: dict[Build | str, asyncio.Lock] = defaultdict(asyncio.Lock)
         # A build holds one of the engine's threads, and running trials need the others.
@@ -46,11 +52,12 @@ class Images:
         engine, settings = self.engine, self._settings
         try:
             async with asyncio.timeout(seconds):
-                image, replaced = await engine.run(
-                    obtain, engine, source, settings.image_map, settings.build_network, report
-                )
-                image = await self.backend.deliver(image, settings.image_registry, report)
-                return Obtained(image, replaced)
+                builder = await engine.run(Builder, engine, source, settings.image_map, report)
+                if not (found := builder.ready):
+                    async with self._networks.open(report) as network:
+                        found = await engine.run(builder.build, network)
+                image = await self.backend.deliver(found.image, settings.image_registry, report)
+                return found._replace(image=image)
         except TimeoutError as error:
             detail = f"The image was not ready in {seconds:g} s. See --timeout-multiplier."
             raise Invalid("build", "EnvironmentStartTimeoutError", detail) from error

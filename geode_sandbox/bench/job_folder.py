@@ -99,6 +99,11 @@ class Job(BaseModel):
     tasks: list[TaskEntry]
     settings: dict[str, Any] = {}
 
+    @property
+    def prefix(self) -> str:
+        """Of the id of each of its sessions."""
+        return self.id[:8]
+
 
 def read_job(folder: Path) -> Job:
     if not (folder / JOB_FILE).is_file():

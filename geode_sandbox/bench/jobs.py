@@ -115,7 +115,7 @@ async def _run(
     job.settings = {**settings.model_dump(mode="json"), "variables": sorted(settings.variables)}
     replace_private(folder / JOB_FILE, json.dumps(job.model_dump(), indent=2).encode())
     write_file(folder / "config.json", json.dumps(harbor_files.job_config(job, folder), indent=2))
-    images = Images(backend, await backend.capacity(), settings)
+    images = Images(backend, await backend.capacity(), settings, job.prefix)
     runner = Runner(job, folder, settings, images, tries, watcher)
     trials, standing = await runner.run(), runner.standing
     is_whole = len(standing.finished) == standing.total
@@ -170,7 +170,7 @@ async def _clear_up(backend: Backend, job: Job, folder: Path) -> None:
     """What a killed job leaves: containers, networks, and the folders of unfinished tries."""
     owner = open_state().owner
     for session in await backend.housed_sessions(owner):
-        if session.startswith(f"{job.id[:8]}-"):
+        if session.startswith(f"{job.prefix}-"):
             await backend.remove_containers(owner, session)
     for path in folder.glob(f"*__{'[0-9a-f]' * 7}"):
         if not (path / TRIAL_FILE).exists():

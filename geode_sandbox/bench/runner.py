@@ -130,7 +130,7 @@ class Runner:
                 if self.standing.halt:
                     return
                 record.started_at = time.time()
-                await self._run(task, record, f"{self._job.id[:8]}-{suffix}", log)
+                await self._run(task, record, f"{self._job.prefix}-{suffix}", log)
             record.status, record.reward = (
                 "scored",
                 (record.rewards or {})[self._settings.reward_key],

@@ -66,7 +66,7 @@ ForceBuild = Annotated[
     bool, Option("--force-build", help="Build the Dockerfile even where there is a docker_image.")
 ]
 BuildNetwork = Annotated[
-    str | None, Option(metavar="NAME", help="The engine's network for builds, such as none.")
+    str | None, Option(metavar="NAME", help="For builds, in place of our proxy: none, default...")
 ]
 AllowMounts = Annotated[
     bool, Option("--allow-mounts", help="Let a task mount any folder of this machine.")

@@ -23,7 +23,7 @@ class SandboxOptions(EnvironmentOptions):
     allow: list[str] = Field([], description="More hosts, for every phase.")
     network: str | None = Field(None, description="`open`: no proxy where every phase is public.")
     image_map: dict[str, str] = Field({}, description="Local images to use in place of others.")
-    build_network: str | None = Field(None, description="The engine's network for builds.")
+    build_network: str | None = Field(None, description="For builds, in place of our proxy.")
     allow_mounts: bool = Field(False, description="Let a task mount folders of this machine.")
     allow_privileged: bool = Field(False, description="Let a task have privileges.")
 

@@ -179,7 +179,7 @@ class Sandbox(BaseEnvironment):
         # Our agent's tools keep the user that the session starts with.
         user = agent_user(read_task_file(folder)) if self.session_id.endswith("__env") else None
         backend = await in_thread(lambda: open_backend(str(settings.backend)))
-        source = Images(backend, await backend.capacity(), settings)
+        source = Images(backend, await backend.capacity(), settings, "harbor")
         images = await source.of(layout, self.logger.debug)
         phases = [checked_hosts(hosts, layout) for hosts in phases]
         name = f"harbor-{os.urandom(6).hex()}"

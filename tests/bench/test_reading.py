@@ -15,12 +15,6 @@ from geode_sandbox.bench.variables import interpolated
 from geode_sandbox.bench.verdicts import judge_solution, why_broken
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.core.receipts import Receipt
-from geode_sandbox.sandbox.images.dockerfiles import (
-    may_download,
-    needs_buildkit,
-    replace_bases,
-    stand_in,
-)
 from tests.bench.making import make_task
 
 SAVED = {
@@ -164,54 +158,10 @@ def test_doubled_dollars_keep_any_text(text):
     assert interpolated(text.replace("$", "$$"), {}) == text
 
 
-def test_only_outside_images_are_replaced():
-    text = """ARG V=3
-# FROM comment
-from --platform=linux/amd64 python:${V} as Build
-RUN psql -c "SELECT 1 \\
-  FROM users"
-RUN python <<'END'
-from os
-END
-FROM build
-COPY --chown=1 --from=uv:1 /uv /
-COPY --from=0 /a /a
-FROM scratch
-"""
-    replaced = text.replace("python:${V}", "<python:3>").replace("uv:1", "<uv:1>")
-    assert replace_bases(text, {}, "<{}>".format) == replaced
-    assert needs_buildkit(text) and needs_buildkit("RUN --mount=type=cache,target=/a true")
-    assert not needs_buildkit("COPY --from=a --chown=1 b c\nRUN echo $((1 <<n))")
-
-
-@given(
-    st.lists(st.sampled_from(["FROM ", "a", " AS b", "\\", "\n", "\r\n", " <<E", "E", "#", "$V"]))
-)
-def test_a_dockerfile_with_nothing_to_replace_is_unchanged(pieces):
-    assert replace_bases(text := "".join(pieces), {}, str) == text
-
-
-def test_every_add_that_may_download_is_found():
-    remote = [
-        "ADD http://a/b /",
-        'onbuild add ["git@a:b", "/"]',
-        "ADD $U /",
-        "ADD h:/\\\n# c\n/a /",
-    ]
-    local = ["ADD a.tar /", "# ADD http://a /", "RUN echo ADD http://a", "COPY $A /"]
-    assert list(filter(may_download, remote + local)) == remote
-
-
 def test_a_steps_least_reward_is_that_of_the_chosen_key(tmp_path):
     toml, files = '[[steps]]\nname = "a"\nmin_reward = 1', {"steps/a/instruction.md": "Go."}
     [stage] = load(tmp_path, {"reward_key": "score"}, toml=toml, files=files).stages
     assert stage.min_rewards == {"score": 1}
-
-
-def test_the_image_map_goes_from_the_exact_to_the_general():
-    image_map = {"python:*": "any", "python:3": "three", "python:3@sha256:a": "pinned", "go": "g"}
-    names = ["python:3@sha256:a", "docker.io/python:3@sha256:b", "python:2", "go:latest", "go:1"]
-    assert [stand_in(name, image_map) for name in names] == ["pinned", "three", "any", "g", None]
 
 
 def test_a_program_is_followed_through_links_and_the_tasks_own_files_are_not_flagged():

@@ -167,7 +167,7 @@ async def test_builds_fail_by_name_and_are_cached_by_content(home, tmp_path):
     mapped = {"environment/Dockerfile": f"ARG V={pinned}\nFROM $V AS one\nFROM one\nCOPY data /"}
     for name, data in {"mapped": "1", "same": "1", "edited": "2"}.items():
         make_task(tasks / name, f"grep -q {data} /data", files=mapped | {"environment/data": data})
-    make_task(tasks / "adds", files=dockerfile("ADD $SOURCE /a"))
+    make_task(tasks / "adds", files=dockerfile("ARG SOURCE=http://a.test/a", "ADD $SOURCE /a"))
     make_task(tasks / "peeks", files=dockerfile("COPY tests /tests"))
     make_task(
         tasks / "slow", environment="build_timeout_sec = 0.5", files=dockerfile("RUN sleep 20")

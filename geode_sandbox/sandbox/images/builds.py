@@ -7,35 +7,37 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from geode_sandbox.core.errors import GeodeError, UsageError
+from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.docker.engine import Engine
 from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL, mark_used
 from geode_sandbox.sandbox.images.build_lock import build_lock
-from geode_sandbox.sandbox.images.dockerfiles import (
-    may_download,
-    needs_buildkit,
-    replace_bases,
-    stand_in,
-)
-from geode_sandbox.sandbox.images.finding import Image, find_image, inspect_image
+from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
+from geode_sandbox.sandbox.images.dockerfiles.confining import UNCONFINE, Base, confine
+from geode_sandbox.sandbox.images.dockerfiles.syntax import BuildFailed, Dockerfile, parse
+from geode_sandbox.sandbox.images.dockerfiles.variables import Variables
+from geode_sandbox.sandbox.images.finding import Image, built_image, find_image, inspect_image
 from geode_sandbox.sandbox.images.programs import ProgramFailed, run_program, stop_if_abandoned
-from geode_sandbox.sandbox.images.recipe import BASE
+from geode_sandbox.sandbox.images.recipe import BASE, TOOLBOX
 from geode_sandbox.sandbox.packing import list_tree
 
 OUR_BASE = "geode-sandbox/base"
 """A Dockerfile's name for our own base image, whose real tag changes with our version."""
 
 _MAX_DOCKERFILE = 2**20
-_NOT_UNDERSTOOD = re.compile("unknown (instruction|flag)|requires BuildKit|<<", re.I)
-
-
-class BuildFailed(GeodeError):
-    """An image could be neither found nor built."""
+_NEEDS_BUILDKIT = re.compile("unknown (instruction|flag)|requires BuildKit", re.I)
+_NO_NETWORK = re.compile(
+    "resol(ve|ving|ution)|unreachable|unknown ?host|bad address|EAI_AGAIN", re.I
+)
+_PROXY_ARGUMENTS = [
+    spelt(f"{kind}_proxy")
+    for kind in ("http", "https", "ftp", "all", "no")
+    for spelt in (str.lower, str.upper)
+]
 
 
 class Build(NamedTuple):
@@ -45,42 +47,110 @@ class Build(NamedTuple):
     target: str | None = None
 
 
+class BuildNetwork(NamedTuple):
+    name: str
+    """The engine's network for a Dockerfile's RUN lines."""
+    proxy: Mapping[str, str] | None = None
+    """The variables that lead to our proxy, where that is the network's only way out."""
+    refusals: Sequence[str] = ()
+    """What the proxy has said so far."""
+
+    @property
+    def is_confined(self) -> bool:
+        return self.proxy is not None or self.name == "none"
+
+
 class Obtained(NamedTuple):
     image: Image
     replaced: dict[str, str]
     """The images that the map put others in the place of."""
 
 
-def obtain(
-    engine: Engine,
-    source: Build | str,
-    image_map: Mapping[str, str],
-    network: str | None,
-    report: Report,
-) -> Obtained:
-    """`network` is the engine's network for a Dockerfile's RUN lines."""
-    replaced: dict[str, str] = {}
-    found: list[Image] = []
+class Builder:
+    """For one image."""
 
-    def choose(name: str) -> str:
-        if local := stand_in(name, image_map):
-            replaced[name] = local
-        is_ours = (local or name) in (OUR_BASE, BASE.name)
-        found.append(_find(engine, BASE.name if is_ours else local or name, name, report))
-        return BASE.tag if is_ours else local or name
+    def __init__(
+        self, engine: Engine, source: Build | str, image_map: Mapping[str, str], report: Report
+    ) -> None:
+        """It finds or pulls the image itself, or those that a Dockerfile builds on."""
+        self._engine, self._image_map, self._report = engine, image_map, report
+        self._replaced: dict[str, str] = {}
+        self._bases: dict[str, Image] = {}
+        self.ready: Obtained | None = None
+        """Set where nothing is left to build."""
+        if isinstance(source, str):
+            self.ready = Obtained(self._bases[self._choose(source)], self._replaced)
+            return
+        self._source = source
+        self._file = replace_bases(_read(source.dockerfile), self._variables(), self._choose)
+        bases = [each.id for each in self._bases.values()]
+        inputs = json.dumps([str(self._file), digest_of_tree(source.context), source[2:], bases])
+        self._tag = f"geode-sandbox/task:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
+        self.ready = self._cached()
 
-    if isinstance(source, str):
-        choose(source)
-        return Obtained(found[0], replaced)
-    text = replace_bases(_read(source.dockerfile), dict(source.arguments), choose)
-    inputs = [text, digest_of_tree(source.context), source[2:], [each.id for each in found]]
-    tag = f"geode-sandbox/task:{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
-    with build_lock(tag, report):
-        if not (image := inspect_image(engine, tag, tag)):
-            _build(engine, source, text, tag, network, report)
-            image = find_image(engine, tag, report)
-        mark_used(engine, image.id, tag)
-    return Obtained(image, replaced)
+    def build(self, network: BuildNetwork) -> Obtained:
+        with build_lock(self._tag, self._report):
+            if not inspect_image(self._engine, self._tag, self._tag):
+                self._run(self._confined(network) if network.is_confined else self._file, network)
+            return Obtained(find_image(self._engine, self._tag, self._report), self._replaced)
+
+    def _cached(self) -> Obtained | None:
+        if not (image := inspect_image(self._engine, self._tag, self._tag)):
+            return None
+        mark_used(self._engine, image.id, self._tag)
+        return Obtained(image, self._replaced)
+
+    def _choose(self, name: str) -> str:
+        if local := stand_in(name, self._image_map):
+            self._replaced[name] = local
+        chosen = BASE.name if (local or name) == OUR_BASE else local or name
+        reference = BASE.tag if chosen == BASE.name else chosen
+        self._bases[reference] = _find(self._engine, chosen, name, self._report)
+        return reference
+
+    def _variables(self) -> Variables:
+        return Variables(dict(self._source.arguments), self._platform_arguments)
+
+    @property
+    def _platform_arguments(self) -> dict[str, str]:
+        """BuildKit defines these, and the classic builder must be given them."""
+        platform = self._engine.platform
+        facts = {"PLATFORM": platform, "OS": "linux", "ARCH": platform.split("/")[1]}
+        return {side + key: facts[key] for side in ("BUILD", "TARGET") for key in facts}
+
+    def _confined(self, network: BuildNetwork) -> Dockerfile:
+        engine = self._engine
+        if engine.name == "Podman":
+            raise BuildFailed(f"Podman gives every build its default network. {UNCONFINE}")
+        built_image(engine, TOOLBOX, self._report)
+        bases = {name: _handed_down(engine, image) for name, image in self._bases.items()}
+        return confine(self._file, self._variables(), bases, TOOLBOX.tag, bool(network.proxy))
+
+    def _run(self, file: Dockerfile, network: BuildNetwork) -> None:
+        source, text, env = self._source, str(file), dict(os.environ)
+        arguments = dict(source.arguments)
+        if network.proxy:
+            env["DOCKER_BUILDKIT"] = "0"
+            arguments = {k: v for k, v in self._platform_arguments.items() if k in text} | arguments
+        if network.is_confined:
+            # No image keeps these. One that is left out would be taken from the user's Docker
+            # config, password and all.
+            arguments |= {name: (network.proxy or {}).get(name, "") for name in _PROXY_ARGUMENTS}
+        options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
+        options += [f"--target={source.target}"] if source.target else []
+        options += [f"--network={network.name}", "--force-rm"]
+        options += [f"--label={BUILT_LABEL}=1", f"--tag={self._tag}"]
+        with tempfile.TemporaryDirectory() as folder:
+            (dockerfile := Path(folder, "Dockerfile")).write_bytes(os.fsencode(text))
+            context = _context(source, Path(folder, "context"))
+            command = self._engine.command("build", *options, f"--file={dockerfile}", str(context))
+            try:
+                run_program(command, self._report, env=env)
+            except ProgramFailed as error:
+                hint = _hint(str(error), network)
+                raise BuildFailed(
+                    f"The image did not build.{hint} Its log ends:\n{error}"
+                ) from error
 
 
 def digest_of_tree(top: Path, skip: Collection[str] = ()) -> str:
@@ -99,10 +169,10 @@ def digest_of_tree(top: Path, skip: Collection[str] = ()) -> str:
     return whole.hexdigest()
 
 
-def _read(dockerfile: Path) -> str:
+def _read(dockerfile: Path) -> Dockerfile:
     if dockerfile.stat().st_size > _MAX_DOCKERFILE:
         raise BuildFailed(f"{dockerfile.name} is over 1 MiB. Move its data to other files.")
-    return dockerfile.read_bytes().decode("utf-8-sig", "surrogateescape")
+    return parse(dockerfile.read_bytes().decode("utf-8-sig", "surrogateescape"))
 
 
 def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
@@ -116,28 +186,29 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
         ) from error
 
 
-def _build(
-    engine: Engine, build: Build, text: str, tag: str, network: str | None, report: Report
-) -> None:
-    if network == "none" and may_download(text):
-        raise BuildFailed(
-            "Its Dockerfile has an ADD with a URL or a variable, and the build is to have no "
-            "network. Use COPY, or leave out --build-network none."
-        )
-    options = [f"--build-arg={name}={value}" for name, value in build.arguments]
-    options += [f"--target={build.target}"] if build.target else []
-    options += [f"--network={network}"] if network else []
-    options += ["--force-rm", f"--label={BUILT_LABEL}=1", f"--tag={tag}"]
-    with tempfile.TemporaryDirectory() as folder:
-        (dockerfile := Path(folder, "Dockerfile")).write_bytes(os.fsencode(text))
-        rules = Path(f"{build.dockerfile}.dockerignore")
-        if rules.is_file() and not rules.is_symlink():  # BuildKit seeks it beside the Dockerfile.
-            shutil.copyfile(rules, f"{dockerfile}.dockerignore")
-        command = engine.command("build", *options, f"--file={dockerfile}", str(build.context))
-        try:
-            run_program(command, report)
-        except ProgramFailed as error:
-            hint = ""
-            if needs_buildkit(text) and _NOT_UNDERSTOOD.search(str(error)):
-                hint = " Its syntax needs BuildKit: Docker 23 or newer, with the buildx plug-in."
-            raise BuildFailed(f"The image did not build.{hint} Its log ends:\n{error}") from error
+def _handed_down(engine: Engine, image: Image) -> Base:
+    config = engine.api.inspect_image(image.id).get("Config") or {}  # type: ignore[no-untyped-call]
+    return Base(image.env, config.get("Shell") or (), config.get("OnBuild") or (), image.platform)
+
+
+def _context(build: Build, spare: Path) -> Path:
+    """Only BuildKit seeks rules beside the Dockerfile, so a copy has them in the usual place."""
+    rules = Path(f"{build.dockerfile}.dockerignore")
+    if not rules.is_file() or rules.is_symlink():
+        return build.context
+    shutil.copytree(build.context, spare, symlinks=True)
+    (spare / ".dockerignore").unlink(missing_ok=True)
+    shutil.copyfile(rules, spare / ".dockerignore")
+    return spare
+
+
+def _hint(log: str, network: BuildNetwork) -> str:
+    if _NEEDS_BUILDKIT.search(log):
+        if network.proxy:
+            return f" Its syntax needs BuildKit, which cannot be confined. {UNCONFINE}"
+        return " Its syntax needs BuildKit: Docker 23 or newer, with the buildx plug-in."
+    if network.refusals:
+        return f" {network.refusals[-1]}"
+    if network.proxy and _NO_NETWORK.search(log):
+        return f" A program that ignores http_proxy has no network. {UNCONFINE}"
+    return ""

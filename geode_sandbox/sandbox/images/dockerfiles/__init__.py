@@ -1,0 +1,1 @@
+"""Reading somebody else's Dockerfile, and writing it anew. Nothing here does any I/O."""

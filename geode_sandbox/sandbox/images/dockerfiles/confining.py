@@ -1,0 +1,178 @@
+"""Writes a Dockerfile anew, so that only its RUN steps can use the network.
+
+The engine itself would fetch an ADD's URL, from this machine's own network, so a step of ours does
+it instead. And only the classic builder can put a step on the network of a container of ours, so
+BuildKit's usual syntax is put in words that both builders know.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from geode_sandbox.core.text import one_line
+from geode_sandbox.sandbox.images.dockerfiles import gathering
+from geode_sandbox.sandbox.images.dockerfiles.bases import SCRATCH
+from geode_sandbox.sandbox.images.dockerfiles.syntax import (
+    NAMES,
+    BuildFailed,
+    Dockerfile,
+    Instruction,
+    listing,
+)
+from geode_sandbox.sandbox.images.dockerfiles.variables import Variables
+
+UNCONFINE = "If you trust the task with this machine's networks, pass --build-network default."
+
+_SHELL = ("/bin/sh", "-c")
+_OTHERS = "|".join(name for name in NAMES if name not in ("ADD", "ONBUILD"))
+_LOCAL_TRIGGER = re.compile(
+    rf"(?:{_OTHERS})[ \t].*|ADD(?: +--chown=[\w:]+)?[ \t][^:@$\\\n]*", re.I | re.ASCII
+)
+# With a quote or an escape, the engine would not find the flag's end where we do.
+_PLAIN_FLAG = re.compile(r"--[a-z-]+(?:=[\w.,:/@${}+=*~-]*)?", re.ASCII)
+# What these give is only quicker, or is something that we never supply.
+_NEEDLESS = re.compile(r"--network=.*|--mount=(?:.*,)?type=(?:cache|tmpfs|secret|ssh)(?:,.*)?")
+_URL = re.compile(r"[a-z]+://|git@")
+_FOLLOWED = ("chmod", "checksum", "keep-git-dir")
+# No image holds what is in /dev/shm. It allows no exec, so the interpreter is started by name.
+_RUN_SCRIPT = 'printf %s "$0" >/dev/shm/script && exec "$@" /dev/shm/script'
+
+
+class Base(NamedTuple):
+    """What an image hands down to a stage."""
+
+    env: dict[str, str]
+    shell: Sequence[str] = ()
+    triggers: Sequence[str] = ()
+    """Its ONBUILD instructions."""
+    platform: str = ""
+
+
+def confine(
+    file: Dockerfile, variables: Variables, bases: Mapping[str, Base], tools: str, is_online: bool
+) -> Dockerfile:
+    """`file` is from `replace_bases`. `tools` is an image with sh, Python and git."""
+    writer = _Writer(file.escape, variables, {**bases, SCRATCH: Base({})}, tools, is_online)
+    for each in file.instructions:
+        writer.add(each)
+    # `syntax` would name an image to do the build in the builder's place.
+    return Dockerfile([*writer.earlier, *writer.stage], {"escape": file.escape})
+
+
+class _Writer:
+    def __init__(
+        self, escape: str, variables: Variables, bases: dict[str, Base], tools: str, is_online: bool
+    ) -> None:
+        self.earlier: list[Instruction] = []
+        self.stage: list[Instruction] = []
+        self._escape, self._variables, self._tools = escape, variables, tools
+        self._bases, self._name, self._is_online = bases, SCRATCH, is_online
+
+    def add(self, each: Instruction) -> None:
+        each = each._replace(flags=tuple(re.sub("[\"']", "", flag) for flag in each.flags))
+        if each.name != "FROM" and not all(map(_PLAIN_FLAG.fullmatch, each.flags)):
+            raise _refused(" ".join([each.name, *each.flags]))
+        match each.name:
+            case "FROM":
+                each = self._begin(each)
+            case "ARG":
+                self._variables.follow_arg(each.text)
+            case "ENV":
+                self._variables.follow_env(each.text)
+            case "SHELL":
+                self._bases[self._name] = self._bases[self._name]._replace(shell=each.words)
+            case "ONBUILD" if "<<" in each.text or each.flags:
+                raise _refused(f"ONBUILD {each.text}")
+            case "ONBUILD":
+                _check_trigger(each.text)
+            case "RUN":
+                each = self._run(each)
+            case "ADD" | "COPY":
+                each = self._copy(each.without("link"))
+        self.stage.append(each)
+
+    def _begin(self, start: Instruction) -> Instruction:
+        image, _, self._name = start.text.split()
+        base = self._bases[image]
+        for trigger in base.triggers:
+            _check_trigger(trigger)
+        # For another platform, the engine would pull an image whose triggers we have not seen.
+        wanted = self._variables.outer_word(start.flag("platform") or "")
+        if wanted and base.platform and not f"{wanted}/".startswith(f"{base.platform}/"):
+            raise BuildFailed(
+                f"Its Dockerfile wants {image} for {one_line(wanted, 80)}, and the one here is for "
+                f"{base.platform}. Pull it with `docker pull --platform`. {UNCONFINE}"
+            )
+        self._bases[self._name] = base._replace(env=dict(base.env), triggers=())
+        self._variables.begin_stage(self._bases[self._name].env)
+        self.earlier += self.stage
+        self.stage = []
+        return start._replace(flags=())
+
+    def _run(self, run: Instruction) -> Instruction:
+        flags = tuple(each for each in run.flags if not _NEEDLESS.fullmatch(each))
+        if "<<" not in run.text:
+            return run._replace(flags=flags)
+        # In the JSON form, the engine cannot see a heredoc where we saw none.
+        if run.listed:
+            return listing("RUN", *run.listed, flags=flags)
+        shell = self._bases[self._name].shell or _SHELL
+        if not run.heredocs or run.text != (first := run.heredocs[0]).marker:
+            bodies = (each.body + each.name for each in run.heredocs)
+            return listing("RUN", *shell, "\n".join([run.text, *bodies]), flags=flags)
+        if not first.content.startswith("#!"):
+            return listing("RUN", *shell, first.content, flags=flags)
+        interpreter = first.content[2:].partition("\n")[0].strip().split(None, 1)
+        return listing("RUN", *_SHELL, _RUN_SCRIPT, first.content, *interpreter, flags=flags)
+
+    def _copy(self, copy: Instruction) -> Instruction:
+        if len(copy.words) < 2:
+            raise BuildFailed(f"Its Dockerfile has {copy.name} with no source or no destination.")
+        *sources, destination = copy.words
+        has_url = any(self._is_url(copy, each) for each in sources)
+        if has_url or copy.heredocs or copy.flag("chmod"):
+            return self._copy_by_way_of_our_stage(copy)
+        # Whatever the engine makes of its variables, what starts like this is no URL.
+        local = (f"./{each}" for each in sources)
+        return listing(copy.name, *local, destination, flags=copy.flags)
+
+    def _copy_by_way_of_our_stage(self, copy: Instruction) -> Instruction:
+        *sources, destination = copy.words
+        name = f"geode-files-{len(self.earlier)}"
+        gathered = [self._gather(copy, each, f"/files/{at}") for at, each in enumerate(sources)]
+        self.earlier += [Instruction("FROM", f"{self._tools} AS {name}")]
+        self.earlier += [step for step, _ in gathered]
+        if mode := copy.flag("chmod"):
+            chmod = "chmod", "-R", "--", self._variables.word(mode), "/files"
+            self.earlier.append(listing("RUN", *chmod))
+        flags = copy.without(*_FOLLOWED).with_flag("from", name).flags
+        return listing("COPY", *(path for _, path in gathered), destination, flags=flags)
+
+    def _gather(self, copy: Instruction, source: str, folder: str) -> gathering.Gathered:
+        if heredoc := next((each for each in copy.heredocs if each.marker == source), None):
+            content = heredoc.content
+            filled = content if heredoc.is_quoted else self._variables.text(content)
+            return gathering.written(heredoc.name, filled, folder)
+        place = self._variables.word(source)
+        if not self._is_url(copy, source):
+            return gathering.copied(place, folder, copy, self._escape)
+        if not self._is_online:
+            raise BuildFailed(
+                "Its Dockerfile has an ADD with a URL, and the build is to have no network. "
+                "Use COPY, or leave out --build-network none."
+            )
+        if not place.startswith(("http://", "https://")):
+            raise _refused(f"ADD {source}")
+        return gathering.downloaded(place, folder, copy)
+
+    def _is_url(self, copy: Instruction, source: str) -> bool:
+        return copy.name == "ADD" and bool(_URL.match(self._variables.word(source)))
+
+
+def _check_trigger(trigger: str) -> None:
+    if not _LOCAL_TRIGGER.fullmatch(trigger):
+        raise _refused(f"ONBUILD {trigger}")
+
+
+def _refused(line: str) -> BuildFailed:
+    return BuildFailed(f"A confined build cannot follow `{one_line(line, 200)}`. {UNCONFINE}")

@@ -1,0 +1,141 @@
+"""From a Dockerfile's text to its instructions, and back."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+from geode_sandbox.core.errors import GeodeError
+from geode_sandbox.core.text import one_line
+
+NAMES = (
+    *("ADD", "ARG", "CMD", "COPY", "ENTRYPOINT", "ENV", "EXPOSE", "FROM", "HEALTHCHECK", "LABEL"),
+    *("MAINTAINER", "ONBUILD", "RUN", "SHELL", "STOPSIGNAL", "USER", "VOLUME", "WORKDIR"),
+)
+WORD = re.compile(r"""(?:<<-?[ \t]*|\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|\S)++""")
+"""One word as a shell sees it, with its quotes."""
+
+_DIRECTIVE = re.compile(r"\s*#\s*(syntax|escape|check)\s*=\s*(\S.*)", re.I)
+_FLAGS = re.compile(r"(?:--\S+\s*)*+")
+_TAKES_HEREDOCS = re.compile(r"(?:ONBUILD\s+)?(?:RUN|COPY|ADD)\s", re.I)
+_HEREDOC = re.compile(r"""\d*<<(-?)\s*(["']?)([^\W\d][\w.-]*)\2""")
+# The engine reads no line over 64 KiB. Between two letters, a break can change nothing.
+_LONG_PIECE = re.compile(r"(.{8000}.*?[a-zA-Z0-9])(?=[a-zA-Z0-9])|.+")
+
+
+class BuildFailed(GeodeError):
+    """An image could be neither found nor built."""
+
+
+class Heredoc(NamedTuple):
+    marker: str
+    """The word that announces it, such as `<<-'END'`."""
+    name: str
+    body: str
+    drops_tabs: bool
+    is_quoted: bool
+
+    @property
+    def content(self) -> str:
+        return re.sub(r"(?m)^\t+", "", self.body) if self.drops_tabs else self.body
+
+
+class Instruction(NamedTuple):
+    name: str
+    text: str
+    """What follows the flags, on one line."""
+    flags: tuple[str, ...] = ()
+    heredocs: tuple[Heredoc, ...] = ()
+
+    def flag(self, name: str) -> str | None:
+        pairs = (each[2:].partition("=") for each in self.flags)
+        return next((value.strip("\"'") for key, _, value in pairs if key == name), None)
+
+    def without(self, *names: str) -> "Instruction":
+        kept = (each for each in self.flags if each[2:].partition("=")[0] not in names)
+        return self._replace(flags=tuple(kept))
+
+    def with_flag(self, name: str, value: str) -> "Instruction":
+        return self._replace(flags=(*self.without(name).flags, f"--{name}={value}"))
+
+    @property
+    def listed(self) -> list[str] | None:
+        """Its words, if it is in the JSON form."""
+        with suppress(ValueError, RecursionError):
+            words = json.loads(self.text)
+            if isinstance(words, list) and all(isinstance(each, str) for each in words):
+                return words
+        return None
+
+    @property
+    def words(self) -> list[str]:
+        return self.listed or (WORD.findall(self.text) if self.heredocs else self.text.split())
+
+
+class Dockerfile(NamedTuple):
+    instructions: list[Instruction]
+    directives: dict[str, str]
+
+    @property
+    def escape(self) -> str:
+        return "`" if self.directives.get("escape") == "`" else "\\"
+
+    def __str__(self) -> str:
+        """It has no comment and no stray line break, so the engine reads what we have read."""
+        lines = [f"# {name}={value}" for name, value in self.directives.items()]
+        for each in self.instructions:
+            line = " ".join([each.name, *each.flags, each.text]).rstrip()
+            if line.endswith(self.escape):
+                raise BuildFailed(f"Its Dockerfile has a stray {self.escape} in: {one_line(line)}")
+            pieces = (piece[0] for piece in _LONG_PIECE.finditer(line))
+            lines.append(f"{self.escape}\n".join(pieces))
+            lines += [heredoc.body + heredoc.name for heredoc in each.heredocs]
+        return "".join(f"{line}\n" for line in lines)
+
+
+def listing(name: str, *words: str, flags: tuple[str, ...] = ()) -> Instruction:
+    """An instruction in the JSON form, which no word can break out of."""
+    return Instruction(name, json.dumps(words), flags)
+
+
+def parse(text: str) -> Dockerfile:
+    lines, file = text.split("\n"), Dockerfile([], {})
+    for line in lines:
+        if not (found := _DIRECTIVE.match(line)):
+            break
+        file.directives[found[1].lower()] = found[2].strip()
+    rest = iter(lines)
+    while line := _next_instruction(rest, file.escape):
+        name, arguments = [*line.split(None, 1), ""][:2]
+        if name.upper() not in NAMES:
+            raise BuildFailed(f"Its Dockerfile has an unknown instruction: {one_line(line, 200)}")
+        flags = _FLAGS.findall(arguments)[0]
+        markers = map(_HEREDOC.fullmatch, WORD.findall(line)) if _TAKES_HEREDOCS.match(line) else ()
+        heredocs = tuple(_heredoc(marker, rest) for marker in markers if marker)
+        file.instructions.append(
+            Instruction(name.upper(), arguments[len(flags) :], tuple(flags.split()), heredocs)
+        )
+    return file
+
+
+def _next_instruction(lines: Iterator[str], escape: str) -> str:
+    pieces = []
+    for line in lines:
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        goes_on = line.rstrip().endswith(escape)
+        pieces.append(line.rstrip()[:-1] if goes_on else line)
+        if not goes_on:
+            break
+    return "".join(pieces).strip()
+
+
+def _heredoc(marker: re.Match[str], lines: Iterator[str]) -> Heredoc:
+    dash, quote, name = marker.groups()
+    body: list[str] = []
+    for line in lines:
+        if line.rstrip("\r").lstrip("\t" if dash else "") == name:
+            return Heredoc(marker[0], name, "".join(body), bool(dash), bool(quote))
+        body.append(f"{line}\n")
+    raise BuildFailed(f"Its Dockerfile has a heredoc with no end. Add a line that says {name}.")

@@ -1,0 +1,156 @@
+"""A task's build. Names are looked up by a fake resolver, and lead to the test's own server."""
+
+import hashlib
+import json
+import subprocess
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from geode_sandbox.sandbox.egress import dialing
+from geode_sandbox.supervisor.options import choose_policy
+from tests import images
+from tests.bench.making import dockerfile, leftovers, make_task, outcomes, run
+from tests.helpers import docker
+
+UNBUILT = "build", "SandboxBuildFailedError"
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    """It serves `folder`, and notes each request's path in `asked`."""
+
+    class Files(SimpleHTTPRequestHandler):
+        def log_message(self, *_):
+            server.asked.append(self.path)
+
+    async def resolve(host):
+        return ["127.0.0.1"]
+
+    monkeypatch.setattr(dialing, "resolve", resolve)
+    (folder := tmp_path / "site").mkdir()
+    (folder / "data").write_text("hello")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Files, directory=folder)) as server:
+        server.folder, server.asked = folder, []
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+async def test_a_build_reaches_nothing_private(home, tmp_path, site, monkeypatch):
+    tasks, port = tmp_path / "tasks", site.server_port
+    (config := tmp_path / "docker").mkdir()
+    proxies = dict.fromkeys(["httpProxy", "ftpProxy", "allProxy"], "http://ann:secret@proxy.test")
+    (config / "config.json").write_text(json.dumps({"proxies": {"default": proxies}}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(config))
+    url = f"http://127.0.0.1:{port}/data"
+    alone = f"RUN ! wget -Y off {url} && ! ip route | grep . && ! env | grep secret"
+    make_task(tasks / "alone", files=dockerfile(alone))
+    make_task(tasks / "runs", files=dockerfile(f"RUN wget http://site.test:{port}/data"))
+    make_task(tasks / "adds", files=dockerfile(f"ADD {url} /"))
+    parent = images.derived(images.busybox(), "ONBUILD ADD $URL /")
+    inherits = {"environment/Dockerfile": f"FROM {parent}"}
+    make_task(tasks / "inherits", files=inherits)
+
+    trials = await run(tmp_path, policy=choose_policy("benchmark", [f"*:{port}"]))
+
+    assert outcomes(trials) == dict.fromkeys(["runs", "adds", "inherits"], UNBUILT) | {"alone": 1}
+    assert site.asked == []
+    for name in ("runs", "adds"):
+        assert "it is at a private address" in trials[name].detail.partition("\n")[0]
+    assert "cannot follow `ONBUILD ADD $URL /`" in trials["inherits"].detail
+    assert leftovers() == []
+
+
+async def test_a_build_downloads_from_the_package_hosts_and_is_lent_no_login(
+    home, tmp_path, site, monkeypatch
+):
+    top = f"http://mirror.test:{site.server_port}"
+    monkeypatch.setenv("PIP_INDEX_URL", top.replace("//", "//ann:secret@"))
+    logins = []
+    monkeypatch.setattr(
+        SimpleHTTPRequestHandler,
+        "log_request",
+        lambda self, *_: logins.append(self.headers["Authorization"]),
+    )
+    (site.folder / "moved").mkdir()
+    (site.folder / "moved/index.html").write_text("moved")
+    make_repo = (
+        "git init -q -b main work && cd work && mkdir in && echo git >in/a && git add . && "
+        "git -c user.name=a -c user.email=a@a.test commit -qm a && "
+        "git clone -q --bare . ../repo.git && git -C ../repo.git update-server-info"
+    )
+    subprocess.run(make_repo, shell=True, cwd=site.folder, check=True)
+    files = dockerfile(
+        f"ARG TOP={top}\nENV NAME=data",
+        "RUN wget -O /run $TOP/data",
+        f"ADD --checksum=sha256:{hashlib.sha256(b'hello').hexdigest()} $TOP/${{NAME}} /in/",
+        "ADD --chmod=751 --chown=7 $TOP/moved /named",
+        "ADD $TOP/repo.git#main:in /repo",
+    )
+    facts = "$(cat /run /in/data /named /repo/a) $(stat -c %a:%u /in/data /named | xargs)"
+    check = f'[ "{facts}" = "hellohellomovedgit 600:0 751:7" ]'
+    make_task(tmp_path / "tasks/fetches", check, files=files)
+    wrong = dockerfile(f"ADD --checksum=sha256:{'0' * 64} {top}/data /")
+    make_task(tmp_path / "tasks/wrong", files=wrong)
+
+    trials = await run(tmp_path)
+
+    assert outcomes(trials) == {"fetches": 1, "wrong": UNBUILT}
+    assert "does not match its checksum" in trials["wrong"].detail
+    assert set(logins) == {None}
+    image = trials["fetches"].image
+    assert "proxy" not in docker("inspect", image) + docker("history", "--no-trunc", image)
+
+
+async def test_buildkits_usual_syntax_builds_confined(home, tmp_path):
+    long = " \\\n".join([f": {'a' * 1000};"] * 70)
+    text = f"""# syntax=docker/dockerfile:1
+FROM --platform=$BUILDPLATFORM {images.busybox()}
+ARG TARGETOS WHO=ann
+RUN --mount=type=cache,target=/cache {long} echo $TARGETOS >/1
+SHELL ["env", "BY=shell", "sh", "-c"]
+RUN <<-END
+\techo $BY >/2
+\tEND
+RUN cat <<'END' >/3
+$WHO
+END
+RUN <<END
+#!/bin/awk -f
+BEGIN {{ print "awk" >"/4" }}
+END
+COPY <<END /5
+'$WHO'\\$
+END
+FROM {images.busybox()}
+COPY --link --from=0 /[1-5] /out/
+COPY --chmod=700 tool folder /tools/
+ADD *.txt /out/
+"""
+    files = {f"environment/{name}": "" for name in ("tool", "folder/inner", "a.txt", "b.txt")}
+    files |= {"environment/Dockerfile": text, "environment/Dockerfile.dockerignore": "b.txt"}
+    show = "cat /out/*; ls /out/*.txt; stat -c %n:%a /tools/*"
+    make_task(tmp_path / "tasks/usual", show, files=files)
+    make_task(tmp_path / "tasks/binds", files=dockerfile("RUN --mount=type=bind,target=/a true"))
+
+    trials = await run(tmp_path)
+
+    assert outcomes(trials) == {"usual": 1, "binds": UNBUILT}
+    assert "pass --build-network default" in trials["binds"].detail
+    shown = tmp_path / "job" / trials["usual"].name / "verifier/test-stdout.txt"
+    assert shown.read_text().split() == [
+        *("linux", "shell", "$WHO", "awk", "'ann'$"),
+        *("/out/a.txt", "/tools/inner:700", "/tools/tool:700"),
+    ]
+
+
+async def test_a_named_network_is_the_engines_own(home, tmp_path, site):
+    url = f"http://127.0.0.1:{site.server_port}/data"
+    files = dockerfile(f"RUN wget -Y off -O /a {url}", f"ADD {url} /b")
+    make_task(tmp_path / "tasks/trusted", "cmp /a /b", files=files)
+
+    assert outcomes(await run(tmp_path, build_network="host")) == {"trusted": 1}
+    assert site.asked == ["/data"] * 2

@@ -1,0 +1,92 @@
+"""Reading a Dockerfile and writing it anew, with no engine."""
+
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
+from geode_sandbox.sandbox.images.dockerfiles.confining import Base, confine
+from geode_sandbox.sandbox.images.dockerfiles.syntax import BuildFailed, parse
+from geode_sandbox.sandbox.images.dockerfiles.variables import Variables
+
+PIECES = [
+    *("\nADD ", "\nRUN ", "\nONBUILD ", "\nENV U=", "ADD ", "--chown=", "http://a", "$U", " /"),
+    *(" ", "\\", "`", "\n", "\r", "\f", '"', "'", "[", "]", ",", " <<E", "\nE", "#"),
+]
+
+
+def confined(text, triggers=()):
+    file = replace_bases(parse(text), Variables({}, {}), str)
+    bases = {"a": Base({}, triggers=triggers, platform="linux/amd64")}
+    return confine(file, Variables({}, {}), bases, "tools", is_online=True)
+
+
+def test_only_outside_images_are_replaced():
+    text = """# syntax=docker/dockerfile:1
+ARG V=3 W="${V:+slim}"
+# FROM comment
+from --platform=linux/amd64 python:${V}-$W as Build
+RUN psql -c "SELECT 1 <<x \\
+# A comment.
+  FROM users"
+RUN python << 'END'
+from os
+END
+FROM build
+COPY --chown=1 --from=uv:1 /uv /
+COPY --from=0 /a /a
+"""
+    assert str(replace_bases(parse(text), Variables({"V": "4"}, {}), "<{}>".format)) == (
+        """# syntax=docker/dockerfile:1
+ARG V=3 W="${V:+slim}"
+FROM --platform=linux/amd64 <python:4-slim> AS build
+RUN psql -c "SELECT 1 <<x   FROM users"
+RUN python << 'END'
+from os
+END
+FROM build AS geode-stage-1
+COPY --chown=1 --from=<uv:1> /uv /
+COPY --from=build /a /a
+"""
+    )
+
+
+def test_the_image_map_goes_from_the_exact_to_the_general():
+    image_map = {"python:*": "any", "python:3": "three", "python:3@sha256:a": "pinned", "go": "g"}
+    names = ["python:3@sha256:a", "docker.io/python:3@sha256:b", "python:2", "go:latest", "go:1"]
+    assert [stand_in(name, image_map) for name in names] == ["pinned", "three", "any", "g", None]
+
+
+@given(st.sampled_from(["", "# escape=`\n", "# syntax=x\n"]), st.lists(st.sampled_from(PIECES)))
+def test_the_engine_is_given_whole_lines_and_no_add_but_of_local_files(head, pieces):
+    with suppress(BuildFailed):
+        file = confined(f"{head}FROM a\nADD {''.join(pieces)}")
+        directive, *lines = str(file).removesuffix("\n").split("\n")
+        assert (directive, len(lines)) == (f"# escape={file.escape}", len(file.instructions))
+        assert all(
+            each.listed for each in file.instructions if each.name == "RUN" and "<<" in each.text
+        )
+        adds = [each for each in file.instructions if each.name == "ADD"]
+        assert all(source.startswith("./") for each in adds for source in each.words[:-1])
+
+
+@pytest.mark.parametrize(
+    ("lines", "triggers", "message"),
+    [
+        ("ONBUILD ADD http://a /", [], "cannot follow `ONBUILD ADD"),
+        ("", ["COPY . /", "add $U /"], "cannot follow `ONBUILD add"),
+        ("", ["# RUN \nADD http://a /"], "cannot follow"),
+        ("ADD git@a:b.git /", [], "cannot follow `ADD git@"),
+        ("ADD --chown=\\ a /", [], "cannot follow"),
+        ("FROM --platform=linux/s390x a", [], "the one here is for linux/amd64"),
+        ("FROM a AS b/c", [], "cannot be used"),
+        ("RUN <<END\ntrue", [], "heredoc with no end"),
+        ("RUM true", [], "unknown instruction: RUM true"),
+        ("ENV a=a\n" + "ENV a=$a$a\n" * 40, [], "over 16 MiB"),
+    ],
+)
+def test_what_cannot_be_confined_is_refused_by_name(lines, triggers, message):
+    with pytest.raises(BuildFailed, match=message):
+        confined(f"FROM a\n{lines}", triggers)
