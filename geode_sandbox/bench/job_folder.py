@@ -13,6 +13,8 @@ from geode_sandbox.core.messages import Usage
 FORMAT = 1
 JOB_FILE = "job.json"
 TRIAL_FILE = "trial.json"
+SO_FAR_FILE = "so-far.json"
+"""What a running try has spent, as the `TRIAL_FILE` that it gets should the job be killed."""
 RECEIPTS_FILE = "receipts.jsonl"
 EARLIER_TRIES = "earlier-tries"
 
@@ -118,6 +120,12 @@ def read_tries(folder: Path) -> list[tuple[Path, Trial]]:
     paths = [*folder.glob(f"*/{TRIAL_FILE}"), *folder.glob(f"{EARLIER_TRIES}/*/{TRIAL_FILE}")]
     found = [(path.parent, _read(Trial, path)) for path in paths]
     return sorted(found, key=lambda each: (each[1].task, each[1].attempt, each[1].try_number))
+
+
+def set_aside(trial_folder: Path) -> None:
+    """Harbor's tools take each folder at the top of a job for a trial that counts."""
+    (shelf := trial_folder.parent / EARLIER_TRIES).mkdir(exist_ok=True)
+    trial_folder.rename(shelf / trial_folder.name)
 
 
 def read_receipts(trial_folder: Path) -> Iterator[dict[str, Any]]:

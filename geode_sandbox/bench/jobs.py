@@ -14,24 +14,26 @@ from typing import Any
 from geode_sandbox.bench import harbor_files
 from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.job_folder import (
-    EARLIER_TRIES,
     JOB_FILE,
+    SO_FAR_FILE,
     TRIAL_FILE,
     Job,
     TaskEntry,
     Trial,
     read_job,
     read_tries,
+    set_aside,
     summarise,
 )
 from geode_sandbox.bench.runner import Runner, Watcher
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
 from geode_sandbox.bench.shards import share_of
 from geode_sandbox.bench.sources import checksum_of, find_tasks
-from geode_sandbox.bench.writing import write_file
+from geode_sandbox.bench.writing import mask_files, take_over, write_file
 from geode_sandbox.config.private_files import replace_private
 from geode_sandbox.config.toml_files import validated
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.backend import Backend, open_backend
 from geode_sandbox.store.state import open_state
@@ -98,9 +100,11 @@ async def resume_job(out: StrPath, watcher: Watcher | None = None, **changes: An
         variables = {name: os.environ[name] for name in names if name not in given} | given
         values = {"backend": "docker", **stored, **changes, "variables": variables}
         settings = await _checked(validated(Settings, values, "The options"))
-        tries, backend = [trial for _, trial in read_tries(folder)], await _backend_for(settings)
+        backend = await _backend_for(settings)
+        await _remove_containers(backend, job)
+        await in_thread(lambda: _close_killed_tries(folder, settings))
+        tries = [trial for _, trial in read_tries(folder)]
         await in_thread(lambda: _refuse_changed_tasks(job, tries))
-        await _clear_up(backend, job, folder)
         return await _run(job, folder, settings, backend, tries, watcher)
 
 
@@ -166,16 +170,25 @@ def _refuse_changed_tasks(job: Job, tries: list[Trial]) -> None:
             )
 
 
-async def _clear_up(backend: Backend, job: Job, folder: Path) -> None:
-    """What a killed job leaves: containers, networks, and the folders of unfinished tries."""
+async def _remove_containers(backend: Backend, job: Job) -> None:
+    """Those that a killed job has left, with their networks."""
     owner = open_state().owner
     for session in await backend.housed_sessions(owner):
         if session.startswith(f"{job.prefix}-"):
             await backend.remove_containers(owner, session)
+
+
+def _close_killed_tries(folder: Path, settings: Settings) -> None:
     for path in folder.glob(f"*__{'[0-9a-f]' * 7}"):
-        if not (path / TRIAL_FILE).exists():
-            (folder / EARLIER_TRIES).mkdir(exist_ok=True)
-            path.rename(folder / EARLIER_TRIES / path.name)
+        if (path / TRIAL_FILE).exists():
+            continue
+        # Only what came from a container. A value that spelt a task's name must stay in a record.
+        for inner in filter(Path.is_dir, path.iterdir() if settings.variables else ()):
+            take_over(inner)
+            mask_files(inner, Redactor(settings.variables.values()))
+        if (path / SO_FAR_FILE).exists():
+            (path / SO_FAR_FILE).rename(path / TRIAL_FILE)
+        set_aside(path)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from pathlib import Path
 from geode_sandbox.bench import harbor_files, verdicts
 from geode_sandbox.bench.failures import HOPELESS, INTERRUPTIONS, Invalid
 from geode_sandbox.bench.images import Images
-from geode_sandbox.bench.job_folder import EARLIER_TRIES, TRIAL_FILE, Job, TaskEntry, Trial
+from geode_sandbox.bench.job_folder import SO_FAR_FILE, TRIAL_FILE, Job, TaskEntry, Trial, set_aside
 from geode_sandbox.bench.room import Room
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.tasks import Task, load_task
@@ -33,6 +33,11 @@ _COLLECT_EVERY = 20
 _ENGINE_DOWN = "EngineUnreachableError"
 # Every later trial would fail the same way, and use up its retries.
 _FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError", _ENGINE_DOWN)
+_STOPPED = {
+    "cause": "sandbox",
+    "error": "CancelledError",
+    "detail": "The job was stopped. `bench resume` runs this trial again.",
+}
 
 
 @dataclass
@@ -107,10 +112,8 @@ class Runner:
     def _is_final(self, tries: list[Trial]) -> bool:
         if tries and (tries[-1].status == "scored" or tries[-1].error in HOPELESS):
             return True
-        return (
-            sum(each.error not in (*INTERRUPTIONS, *_FATAL) for each in tries)
-            > self._settings.retries
-        )
+        counted = [each for each in tries if each.error not in (*INTERRUPTIONS, *_FATAL)]
+        return len(counted) > self._settings.retries
 
     async def _work(self, slots: Iterator[tuple[TaskEntry, int]]) -> None:
         for entry, attempt in slots:
@@ -131,40 +134,35 @@ class Runner:
                     return
                 record.started_at = time.time()
                 await self._run(task, record, f"{self._job.prefix}-{suffix}", log)
-            record.status, record.reward = (
-                "scored",
-                (record.rewards or {})[self._settings.reward_key],
-            )
+            record.status = "scored"
+            record.reward = (record.rewards or {})[self._settings.reward_key]
         except Invalid as error:
             record.cause, record.error, record.detail = error.cause, error.error, str(error)
             if error.error in _FATAL:
                 self.standing.halt = error
         except asyncio.CancelledError:
             if record.times:
-                record.cause, record.error = "sandbox", "CancelledError"
-                record.detail = "The job was stopped. `bench resume` runs this trial again."
-                self._keep(entry, record, log, tries)
+                self._keep(entry, record.model_copy(update=_STOPPED), log, tries)
             raise
         if record.status == "invalid":
             record.rewards = None
         self._keep(entry, record, log, tries)
 
     async def _run(self, task: Task, record: Trial, session: str, log: list[str]) -> None:
-        def progress(phase: str | None) -> None:
-            if phase:
-                self.standing.running[record.name] = record, phase
-            else:
-                loop.call_soon_threadsafe(self._count_cost)
+        def show_phase(phase: str) -> None:
+            self.standing.running[record.name] = record, phase
 
-        folder, budget, loop = (
-            self._folder / record.name,
-            self._settings.budget,
-            asyncio.get_running_loop(),
-        )
-        folder.mkdir()
-        left = budget and budget - self.standing.cost_usd
+        def note_cost() -> None:
+            known = {"name", "task", "attempt", "try_number", "started_at", "cost_usd", "usage"}
+            so_far = record.model_dump(include=known) | _STOPPED | {"ended_at": time.time()}
+            replace_private(folder / SO_FAR_FILE, _json(so_far).encode())
+            loop.call_soon_threadsafe(self._count_cost)
+
+        settings, loop = self._settings, asyncio.get_running_loop()
+        (folder := self._folder / record.name).mkdir()
+        left = settings.budget and settings.budget - self.standing.cost_usd
         attempt = Try(
-            task, record, folder, session, self._settings, self._images, progress, left, log
+            task, record, folder, session, settings, self._images, show_phase, note_cost, left, log
         )
         work = asyncio.create_task(attempt.run())
         self._working[record.name] = attempt, work
@@ -216,10 +214,10 @@ class Runner:
         write_file(folder / "config.json", _json(harbor_files.trial_config(job, entry, folder)))
         result = harbor_files.trial_result(job, entry, record, folder)
         write_file(folder / "result.json", _json(result))
-        if tries and (earlier := self._folder / tries[-1].name).is_dir():
-            (self._folder / EARLIER_TRIES).mkdir(exist_ok=True)
-            earlier.rename(self._folder / EARLIER_TRIES / earlier.name)
+        for earlier in filter(Path.is_dir, (self._folder / each.name for each in tries)):
+            set_aside(earlier)
         replace_private(folder / TRIAL_FILE, _json(record.model_dump()).encode())
+        (folder / SO_FAR_FILE).unlink(missing_ok=True)
         tries.append(record)
         self.standing.running.pop(record.name, None)
         self._spent += record.cost_usd or 0

@@ -39,8 +39,9 @@ class Try:
     session: str
     settings: Settings
     images: Images
-    on_progress: Callable[[str | None], None]
-    """Is given each new status, and None whenever the cost may have changed."""
+    on_phase: Callable[[str], None]
+    on_cost: Callable[[], None]
+    """Is called whenever the cost in `record` has changed."""
     budget: float | None = None
     log: list[str] = field(default_factory=list)
     may_spend: bool = True
@@ -220,7 +221,7 @@ class Try:
     @contextmanager
     def _phase(self, name: Phase, *books: dict[Phase, Span]) -> Iterator[None]:
         began = time.time()
-        self.on_progress(name)
+        self.on_phase(name)
         try:
             yield
         finally:
@@ -238,7 +239,7 @@ class Try:
         cost, self.record.usage = self._places[0].session.spending
         if cost != self.record.cost_usd:
             self.record.cost_usd = cost
-            self.on_progress(None)
+            self.on_cost()
 
     def _log_line(self, line: str) -> None:
         if len(self.log) < _MAX_LOG_LINES:

@@ -13,6 +13,7 @@ from tests import images
 from tests.bench.making import dockerfile, leftovers, make_task
 from tests.cli.commands import in_terminal, own_containers, started, succeeds, wait_for
 from tests.helpers import gsb
+from tests.mocks.anthropic import MockAnthropic
 
 EXAMPLES = Path(__file__).parents[2] / "examples/tasks"
 
@@ -107,6 +108,25 @@ async def test_resume_repeats_no_finished_trial_and_leaves_nothing(home, tmp_pat
     assert [row["reward"] for row in summary["trials"]] == [1, 1]
     assert list(job.glob("a__*")) == [finished] and len(list(job.glob("b__*"))) == 1
     assert leftovers() == []
+
+
+async def test_what_a_killed_try_spent_counts_against_the_budget(home, tmp_path, monkeypatch):
+    task, job = make_task(tmp_path / "task"), tmp_path / "job"
+    call = {"name": "bash", "arguments": {"command": "sleep 600"}}
+    with MockAnthropic([{"calls": [call], "usage": {"input": 100_000}}, {"text": "Done."}]) as mock:
+        for name, value in mock.env.items():
+            monkeypatch.setenv(name, value)
+        with started("bench", "run", task, "--base-url", mock.url, "--retries=0", "-o", job):
+            wait_for(lambda: list(job.glob("*/so-far.json")))
+
+        halted = await resume_job(job, budget=0.1)
+        assert (halted.halted, len(mock.requests)) == ("BudgetExceededError", 1)
+        result = await resume_job(job, budget=100)
+
+    killed, last = (trial for _, trial in read_tries(job))
+    assert (killed.error, killed.usage.input_tokens, last.reward) == ("CancelledError", 100_000, 1)
+    assert result.cost_usd == pytest.approx(killed.cost_usd + last.cost_usd)
+    assert list(job.rglob("so-far.json")) == []
 
 
 @pytest.mark.parametrize(
