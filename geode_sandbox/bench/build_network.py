@@ -26,11 +26,12 @@ class BuildNetworks:
         self._policy: Policy | None = None
 
     @asynccontextmanager
-    async def open(self, report: Report) -> AsyncIterator[BuildNetwork]:
+    async def open(self, is_needed: bool, report: Report) -> AsyncIterator[BuildNetwork]:
         """A session in which nothing runs lends the build its loopback, and so its proxy port."""
         settings, engine = self._settings, self._backend.builder
-        if settings.build_network or settings.policy.network.mode == "open":
-            yield BuildNetwork(settings.build_network or "default")
+        unasked = "default" if settings.policy.network.mode == "open" else None
+        if name := settings.build_network or unasked or (None if is_needed else "none"):
+            yield BuildNetwork(name)
             return
         refusals: list[str] = []
 

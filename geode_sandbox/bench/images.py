@@ -54,7 +54,8 @@ class Images:
             async with asyncio.timeout(seconds):
                 builder = await engine.run(Builder, engine, source, settings.image_map, report)
                 if not (found := builder.ready):
-                    async with self._networks.open(report) as network:
+                    is_needed = await engine.run(builder.needs_network)
+                    async with self._networks.open(is_needed, report) as network:
                         found = await engine.run(builder.build, network)
                 image = await self.backend.deliver(found.image, settings.image_registry, report)
                 return found._replace(image=image)

@@ -88,6 +88,12 @@ class Builder:
         self._tag = f"geode-sandbox/task:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
         self.ready = self._cached()
 
+    def needs_network(self) -> bool:
+        """False for a build that only copies files and sets values."""
+        names = {each.name for each in self._file.instructions}
+        triggers = (each.triggers for each in self._handed_down().values())
+        return bool(names & {"RUN", "ADD", "ONBUILD"}) or any(triggers)
+
     def build(self, network: BuildNetwork) -> Obtained:
         with build_lock(self._tag, self._report):
             if not inspect_image(self._engine, self._tag, self._tag):
@@ -120,11 +126,14 @@ class Builder:
 
     def _confined(self, network: BuildNetwork) -> Dockerfile:
         engine = self._engine
-        if engine.name == "Podman":
+        if engine.name == "Podman" and self.needs_network():
             raise BuildFailed(f"Podman gives every build its default network. {UNCONFINE}")
         built_image(engine, TOOLBOX, self._report)
-        bases = {name: _handed_down(engine, image) for name, image in self._bases.items()}
+        bases = self._handed_down()
         return confine(self._file, self._variables(), bases, TOOLBOX.tag, bool(network.proxy))
+
+    def _handed_down(self) -> dict[str, Base]:
+        return {name: _as_base(self._engine, image) for name, image in self._bases.items()}
 
     def _run(self, file: Dockerfile, network: BuildNetwork) -> None:
         source, text, env = self._source, str(file), dict(os.environ)
@@ -186,7 +195,7 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
         ) from error
 
 
-def _handed_down(engine: Engine, image: Image) -> Base:
+def _as_base(engine: Engine, image: Image) -> Base:
     config = engine.api.inspect_image(image.id).get("Config") or {}  # type: ignore[no-untyped-call]
     return Base(image.env, config.get("Shell") or (), config.get("OnBuild") or (), image.platform)
 
