@@ -1,7 +1,9 @@
 """Every request to a model goes through here: retried, charged, and put on record."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from geode_sandbox.agent.budgets import Budgets
 from geode_sandbox.agent.endings import Ending, Reason
@@ -18,6 +20,8 @@ class Asker:
     budgets: Budgets
     journal: Journal
     emit: Observer
+    save: Callable[[], None]
+    """Makes a checkpoint, which is where the cost so far is kept."""
 
     async def ask(
         self, model: Model, request: Request, purpose: str, on_text: OnText | None = None
@@ -25,7 +29,8 @@ class Asker:
         """`purpose` is turn, child, judge or summary. Raises `ModelError`."""
 
         def retrying(error: ModelError, attempt: int, wait: float) -> None:
-            self.journal.note("retry", error=str(error), attempt=attempt)
+            self.journal.note("retry", error=str(error), attempt=attempt, **self._charge(error))
+            self.budgets.purse.check()
             self.emit(Notice(f"{error} Trying again in {wait:.0f} s."))
 
         began, left = time.monotonic(), self.budgets.seconds_left()
@@ -55,6 +60,8 @@ class Asker:
         state = self.budgets.purse.conversation.state
         state.replies += purpose != "judge" or requested == state.model
         self.budgets.purse.charge(reply.usage, reply.cost_usd)
+        if purpose in ("judge", "summary"):  # Any other reply is saved along with its cost.
+            self.save()
 
     def failed(self, error: ModelError, requested: str, purpose: str, began: float) -> None:
         self.journal.note(
@@ -64,7 +71,16 @@ class Asker:
             purpose=purpose,
             requested=requested,
             seconds=time.monotonic() - began,
+            **self._charge(error),
         )
+
+    def _charge(self, error: ModelError) -> dict[str, Any]:
+        """A provider bills the tokens of an attempt that failed. Gives them, for the timeline."""
+        if error.usage is None:
+            return {}
+        self.budgets.purse.charge(error.usage, error.cost_usd)
+        self.save()
+        return {"usage": error.usage.model_dump(), "cost_usd": error.cost_usd}
 
 
 def ending_for(error: ModelError) -> Ending:

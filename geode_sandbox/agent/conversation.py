@@ -82,6 +82,15 @@ class Conversation:
         state.window.tokens = frozen // CHARACTERS_PER_TOKEN + tokens_in(self.visible())
         state.window.counted = size
 
+    @property
+    def has_reasoning(self) -> bool:
+        return any(isinstance(each, AssistantMessage) and each.native for each in self.visible())
+
+    def drop_reasoning(self) -> None:
+        """For good: a provider refuses reasoning that is put back, and a resume would do that."""
+        window = self.state.window
+        self.move_window(window.opening, window.start, window.clip)
+
     def tokens(self) -> int:
         """What the provider last reported, and an estimate for what was added since."""
         window = self.state.window

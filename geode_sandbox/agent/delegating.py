@@ -9,7 +9,8 @@ from typing import NamedTuple
 from geode_sandbox.agent.budgets import Budgets, Limits, Purse
 from geode_sandbox.agent.conversation import Conversation
 from geode_sandbox.agent.endings import status_of
-from geode_sandbox.agent.turn import Turn
+from geode_sandbox.agent.phases.parts import Turn
+from geode_sandbox.agent.turn import run_turn
 from geode_sandbox.agent.verify import Verifier
 from geode_sandbox.core.events import CallEnded, CallStarted, Event, Notice, Working
 from geode_sandbox.core.messages import Usage
@@ -76,9 +77,9 @@ async def _run_child(parent: Turn, number: int, assignment: Assignment, model: M
     parent.emit(Notice(f"Helper {number} starts: {one_line(assignment.task, 100)}"))
     await hooks.run("SubagentStart", **facts)
     try:
-        await child.run(assignment.task)
+        await run_turn(child, assignment.task)
     finally:
-        turn = child.conversation.state.turn
+        turn = child.progress
         status = status_of(turn.reason)
         kind = "child_completed" if status == "completed" else "child_failed"
         journal.note(kind, child=number, status=status, usage=purse.usage.model_dump())

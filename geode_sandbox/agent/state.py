@@ -79,7 +79,8 @@ class LoopState(BaseModel):
     model: str = ""
     turns: int = 0
     replies: int = 0
-    """Those of the session's own model, which is also a replay's place in its file."""
+    """Those of the session's own models."""
+    replies_before_switch: int = 0
     children: int = 0
     called_at: int = 0
     """For a child: how many messages its parent had when it started."""
@@ -93,3 +94,7 @@ class LoopState(BaseModel):
     receipts_told: int = 0
     """The model knows of every receipt up to this number."""
     turn: TurnState = Field(default_factory=TurnState)
+
+    def replies_of(self, model: str | None) -> int:
+        """Since the session took up this model. For a replay, that is its place in its file."""
+        return self.replies - self.replies_before_switch if self.model in ("", model) else 0

@@ -26,9 +26,6 @@ COMPUTER = "computer"
 """The tool that is declared as the provider's own, to a model that was trained on that."""
 
 _NO_COMPUTER = re.compile(r"computer.*(not supported|does not match)|not support.*computer", re.S)
-_STALE_REASONING = re.compile(
-    r"bound to a different conversation|Invalid `signature`|invalid_encrypted_content"
-)
 
 # What reading an event of the wrong shape raises.
 _MISSHAPEN = (LookupError, TypeError, AttributeError, ValueError)
@@ -85,21 +82,20 @@ class Adapter(ABC):
         try:
             return await self._attempt(request, on_text)
         except ModelError as error:
-            if not self._repair(request, error):
+            if not self._do_without(str(error)):
                 raise
+        self._history.reset()
         return await self._attempt(request, on_text)
 
     async def aclose(self) -> None:
         await self._connection.aclose()
 
-    def _repair(self, request: Request, error: ModelError) -> bool:
-        """Mend a history that would be refused for ever. True if it is worth sending again."""
-        if self._has_own_computer and _NO_COMPUTER.search(str(error)):
+    def _do_without(self, refusal: str) -> bool:
+        """Stop sending what the model turns out to lack. True if the refusal named such a thing."""
+        if self._has_own_computer and _NO_COMPUTER.search(refusal):
             self._has_own_computer = False
-            self._history.drop_reasoning(request.messages)
             return True
-        is_stale = error.kind == "bad_request" and _STALE_REASONING.search(str(error))
-        return bool(is_stale) and self._history.drop_reasoning(request.messages)
+        return False
 
     async def _attempt(self, request: Request, on_text: OnText | None) -> Reply:
         reader = self._reader()
@@ -114,11 +110,15 @@ class Adapter(ABC):
             if text and on_text:
                 on_text(text)
 
-        await self._connection.stream(self._body(request), on_event)
         try:
-            return self._reply(reader)
-        except _MISSHAPEN as error:
-            raise self._misshapen() from error
+            await self._connection.stream(self._body(request), on_event)
+            try:
+                return self._reply(reader)
+            except _MISSHAPEN as error:
+                raise self._misshapen() from error
+        except ModelError as error:
+            error.usage, error.cost_usd = self._bill(reader)
+            raise
 
     def _reply(self, reader: Reader) -> Reply:
         if reader.stop is None:
@@ -127,12 +127,14 @@ class Adapter(ABC):
         stop = "calls" if message.calls and reader.stop != "length" else reader.stop
         if stop == "end" and not message.text.strip():
             raise failure(self._endpoint, "empty_output", "replied with no text and no calls")
-        usage = reader.usage if reader.usage and reader.usage.input_tokens else None
-        cost = reader.cost_usd
-        if cost is None and usage:
-            cost = cost_usd(self._endpoint.provider.name, self._endpoint.model, usage)
         model = str(reader.model or self._endpoint.model)
-        return Reply(message, stop, usage, cost, model, reader.detail)
+        return Reply(message, stop, *self._bill(reader), model, reader.detail)
+
+    def _bill(self, reader: Reader) -> tuple[Usage | None, float | None]:
+        usage = reader.usage if reader.usage and reader.usage.input_tokens else None
+        if usage and reader.cost_usd is None:
+            return usage, cost_usd(self._endpoint.provider.name, self._endpoint.model, usage)
+        return usage, reader.cost_usd
 
     def _message(self, reader: Reader) -> AssistantMessage:
         text = _mended(reader.text())
@@ -152,6 +154,17 @@ class Adapter(ABC):
 def _mended(text: str) -> str:
     """Joins surrogate pairs that two events split, and replaces halves that stay alone."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def openai_usage(counts: Json, prompt: str, reply: str) -> Usage:
+    """Its two APIs count alike, under other names for the prompt and the reply."""
+    cache = counts.get(f"{prompt}_tokens_details") or {}
+    return Usage(
+        input_tokens=counts.get(f"{prompt}_tokens") or 0,
+        output_tokens=counts.get(f"{reply}_tokens") or 0,
+        cache_read_tokens=cache.get("cached_tokens") or 0,
+        cache_write_tokens=cache.get("cache_write_tokens") or 0,
+    )
 
 
 def nearest_effort(effort: Effort, accepted: Sequence[Effort]) -> Effort:

@@ -7,7 +7,7 @@ from functools import partial
 
 import anthropic
 
-from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult, Usage
+from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult, ToolSchema, Usage
 from geode_sandbox.models import anthropic_computer as computer
 from geode_sandbox.models.adapter import (
     COMPUTER,
@@ -61,10 +61,8 @@ class AnthropicMessages(Adapter):
             self._history.reset()
         if request.tools:
             fields["tools"] = [
-                computer.TOOLSET
-                if uses_toolset and t.name == COMPUTER
-                else {"name": t.name, "description": t.description, "input_schema": t.parameters}
-                for t in request.tools
+                computer.TOOLSET if uses_toolset and tool.name == COMPUTER else _declared(tool)
+                for tool in request.tools
             ]
             if not request.allow_tools:
                 fields["tool_choice"] = {"type": "none"}
@@ -99,6 +97,16 @@ def _model_options(model: str, request: Request) -> Json:
         "max_tokens": min(request.max_output_tokens, 128_000),
         "thinking": {"type": "adaptive", "display": "summarized"},
         "output_config": {"effort": effort},
+    }
+
+
+def _declared(tool: ToolSchema) -> Json:
+    return {
+        "name": tool.name,
+        "description": tool.description,
+        "input_schema": tool.parameters,
+        # Or a long argument is held back until it is whole, and the stream seems to have stalled.
+        "eager_input_streaming": True,
     }
 
 
@@ -156,7 +164,7 @@ class _MessagesReader(Reader):
         match event["type"]:
             case "message_start":
                 self.model = event["message"].get("model")
-                self._tokens |= _without_nulls(event["message"].get("usage"))
+                self._count(event["message"].get("usage"))
             case "content_block_start":
                 block = self._blocks[event["index"]] = _without_nulls(event["content_block"])
                 return str(block.get("text", ""))
@@ -166,7 +174,7 @@ class _MessagesReader(Reader):
                 return piece if field == "text" else ""
             case "message_delta":
                 self._ending |= _without_nulls(event["delta"])
-                self._tokens |= _without_nulls(event.get("usage"))
+                self._count(event.get("usage"))
             case "message_stop" if "stop_reason" in self._ending:
                 self._finish(self._ending["stop_reason"])
         return ""
@@ -183,6 +191,9 @@ class _MessagesReader(Reader):
             details = self._ending.get("stop_details", {})
             parts = filter(None, (details.get("category"), details.get("explanation")))
             self.detail = ": ".join(parts) or reason
+
+    def _count(self, counts: Json | None) -> None:
+        self._tokens |= _without_nulls(counts)
         read = self._tokens.get("cache_read_input_tokens", 0)
         written = self._tokens.get("cache_creation_input_tokens", 0)
         self.usage = Usage(

@@ -73,6 +73,7 @@ FailureKind = Literal[
     "invalid_response",
     "billing",
     "context_overflow",
+    "stale_reasoning",
 ]
 
 _TEMPORARY = ("connection", "timeout", "rate_limit", "server", "empty_output", "unknown")
@@ -94,3 +95,6 @@ class ModelError(GeodeError):
         self.retry_after = retry_after
         self.retryable = kind in _TEMPORARY and not final
         self.exit_code = 2 if kind == "not_found" else 4
+        self.usage: Usage | None = None
+        """What the provider had counted before the attempt failed."""
+        self.cost_usd: float | None = None

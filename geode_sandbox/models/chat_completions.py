@@ -1,5 +1,6 @@
 """Chat Completions requests, for local servers, Z.ai and OpenRouter."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -16,10 +17,10 @@ from geode_sandbox.models.adapter import (
     results_of,
     texts_of,
 )
-from geode_sandbox.models.base import DEFAULT_OUTPUT_TOKENS, ModelError, Request
+from geode_sandbox.models.base import DEFAULT_OUTPUT_TOKENS, Request
 from geode_sandbox.models.chat_reader import ChatReader, assistant_item
 from geode_sandbox.models.connection import Connection
-from geode_sandbox.models.history import History, Json, UserSide
+from geode_sandbox.models.history import History, Json, UserSide, encode
 from geode_sandbox.models.providers import Endpoint
 
 _GLM_WITHOUT_EFFORT = re.compile(r"glm-(4|5(\.1)?(-|$))")
@@ -33,6 +34,7 @@ class ChatCompletions(Adapter):
     def __init__(self, endpoint: Endpoint) -> None:
         self._provider = endpoint.provider.name
         self._sees_images = self._provider != "zai"
+        self._is_mistral = self._provider == "local" and _MISTRAL_FAMILY.search(endpoint.model)
         super().__init__(
             endpoint,
             Connection(openai, openai.AsyncOpenAI, endpoint, "/chat/completions"),
@@ -60,30 +62,37 @@ class ChatCompletions(Adapter):
         return self._history.body(fields, "messages", opening, request.messages)
 
     def _reader(self) -> Reader:
-        # A local server may make ids that the model's own chat template then refuses.
-        is_mistral = self._provider == "local" and _MISTRAL_FAMILY.search(self._endpoint.model)
-        return ChatReader(keep_ids=not is_mistral)
+        return ChatReader()
 
-    def _repair(self, request: Request, error: ModelError) -> bool:
-        if self._sees_images and _CANNOT_SEE.search(str(error)):
+    def _do_without(self, refusal: str) -> bool:
+        if self._sees_images and _CANNOT_SEE.search(refusal):
             self._sees_images = False
-            self._history.reset()
             return True
-        return super()._repair(request, error)
+        return False
+
+    def _sent_id(self, call_id: str) -> str:
+        """Mistral's templates take nine letters and digits, whichever model made the call."""
+        if not self._is_mistral or re.fullmatch("[A-Za-z0-9]{9}", call_id):
+            return call_id
+        return hashlib.sha256(encode(call_id)).hexdigest()[:9]
 
     def _round(self, said: Sequence[Json], side: UserSide) -> Iterator[Json]:
-        yield from said
+        for item in said:
+            calls = [
+                call | {"id": self._sent_id(call["id"])} for call in item.get("tool_calls", ())
+            ]
+            yield item | {"tool_calls": calls} if calls else item
         # A tool message holds only text, so its images follow in the user's turn.
         pictures: list[Json] = []
         for result in results_of(side):
-            text = flagged_text(result)
+            text, call_id = flagged_text(result), self._sent_id(result.call_id)
             if result.images and self._sees_images:
-                pictures.append({"type": "text", "text": f"From tool call {result.call_id}:"})
+                pictures.append({"type": "text", "text": f"From tool call {call_id}:"})
                 urls = map(data_url, result.images)
                 pictures += ({"type": "image_url", "image_url": {"url": url}} for url in urls)
             elif result.images:
                 text += "\n[An image is left out: this model reads only text.]"
-            yield {"role": "tool", "tool_call_id": result.call_id, "content": text}
+            yield {"role": "tool", "tool_call_id": call_id, "content": text}
         words = "\n\n".join(texts_of(side))
         if pictures:
             closing = [{"type": "text", "text": words}] if words else []

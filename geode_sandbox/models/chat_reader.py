@@ -1,10 +1,11 @@
 """Reads a Chat Completions stream, which every server writes a little differently."""
 
 import json
+import math
 from collections.abc import Sequence
 
-from geode_sandbox.core.messages import ToolCall, Usage
-from geode_sandbox.models.adapter import Reader, StreamError, or_empty
+from geode_sandbox.core.messages import ToolCall
+from geode_sandbox.models.adapter import Reader, StreamError, openai_usage, or_empty
 from geode_sandbox.models.base import Stop
 from geode_sandbox.models.calls import RawCall
 from geode_sandbox.models.history import Json
@@ -32,9 +33,8 @@ def assistant_item(text: str, calls: Sequence[ToolCall]) -> Json:
 
 
 class ChatReader(Reader):
-    def __init__(self, *, keep_ids: bool) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._keep_ids = keep_ids
         self._content = _Content()
         self._refusal = ""
         self._reasoning: dict[str, str] = {}
@@ -70,15 +70,9 @@ class ChatReader(Reader):
             self.detail = self._refusal or reason
 
     def _read_usage(self, usage: Json) -> None:
-        cache = usage.get("prompt_tokens_details") or {}
-        self.usage = Usage(
-            input_tokens=usage.get("prompt_tokens") or 0,
-            output_tokens=usage.get("completion_tokens") or 0,
-            cache_read_tokens=cache.get("cached_tokens") or 0,
-            cache_write_tokens=cache.get("cache_write_tokens") or 0,
-        )
-        if isinstance(usage.get("cost"), int | float):
-            self.cost_usd = float(usage["cost"])
+        self.usage = openai_usage(usage, "prompt", "completion")
+        if isinstance(cost := usage.get("cost"), int | float) and 0 <= cost < math.inf:
+            self.cost_usd = float(cost)
 
     def _read_detail(self, fragment: Json) -> None:
         """OpenRouter streams each reasoning block in fragments, and wants it back whole."""
@@ -110,7 +104,7 @@ class ChatReader(Reader):
         return self._content.answer
 
     def raw_calls(self) -> list[RawCall]:
-        return [RawCall(c.id if self._keep_ids else "", c.name, c.arguments) for c in self._calls]
+        return self._calls
 
     def native_items(self, calls: Sequence[ToolCall]) -> list[Json]:
         reasoning = {"reasoning_details": self._details} if self._details else self._reasoning

@@ -15,7 +15,8 @@ _CODES: dict[FailureKind, str] = {
     "billing": r"billing_error|insufficient_quota|credit_balance_exhausted|\w*spend_limit_\w+"
     r"|organization_usage_limit_exceeded|1113|1304|1308|1309|1310|1311",
     "context_overflow": r"context_length_exceeded|model_context_window_exceeded|request_too_large"
-    r"|exceed_context_size_error|1261",
+    r"|exceed_context_size_error|request_json_values_limit_exceeded|1261",
+    "stale_reasoning": r"invalid_encrypted_content",
     "not_found": r"model_not_found|not_found_error|1211",
     "auth": r"authentication_error|invalid_api_key",
     "rate_limit": r"rate_limit_error|rate_limit_exceeded|slow_down|1302|1303|1305",
@@ -37,6 +38,8 @@ _PHRASES: dict[FailureKind, str] = {
     "context_overflow": r"prompt is too long|maximum context length"
     r"|exceeds? (the )?(available )?context (size|window|limit|length)",
     "not_found": r"is not a valid model",
+    "stale_reasoning": r"bound to a different conversation|Invalid `signature`"
+    r"|invalid_encrypted_content",
 }
 
 _STATUSES: dict[int, FailureKind] = {
@@ -63,7 +66,8 @@ def provider_failure(
     codes, words = _read(body)
     retry_after = _retry_after(headers)
     kind = _kind(codes, words, status)
-    if status == 402 and retry_after is not None:
+    # OpenRouter's 402 can be temporary. It then has a wait, and no code that says otherwise.
+    if status == 402 and retry_after is not None and not _by_code(_CODES, codes):
         kind = "rate_limit"
     if kind == "bad_request" and headers.get("x-should-retry") == "true":
         kind = "server"
@@ -160,7 +164,7 @@ def _remedy(endpoint: Endpoint, kind: FailureKind) -> str:
             return f"Check that {endpoint.address} serves this provider's API, with streaming."
         case "context_overflow":
             return "Shorten the task, or choose a model with a larger context window."
-        case "bad_request":
+        case "bad_request" | "stale_reasoning":
             return "Asking again will not help: change the task, the model or its options."
         case "timeout" | "rate_limit" | "server" | "empty_output" | "unknown":
             return "Try again later, or choose another model with -m."

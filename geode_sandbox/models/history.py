@@ -30,8 +30,6 @@ class History:
         self._round_items = round_items
         self._assistant_items = assistant_items
         self._album = Album(signs_history)
-        # By id(); holding each message keeps its id from being reused.
-        self._disowned: dict[int, AssistantMessage] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -61,13 +59,6 @@ class History:
             parts += [b",", run] if len(parts) > 1 else [run]
         return b"".join([*parts, b"]}"])
 
-    def drop_reasoning(self, messages: Sequence[Message]) -> bool:
-        """Send these messages without their reasoning from now on. False if none had any."""
-        signed = [m for m in messages if isinstance(m, AssistantMessage) and self._native(m)]
-        self._disowned |= {id(message): message for message in signed}
-        self.reset()
-        return bool(signed)
-
     def _settle(self, messages: list[Message]) -> None:
         if items := self._round(messages):
             self._encoded += (b"," if self._encoded else b"") + items
@@ -83,9 +74,7 @@ class History:
 
     def _native(self, message: AssistantMessage) -> Sequence[Json]:
         native = message.native
-        if native and native.provider == self._provider and id(message) not in self._disowned:
-            return native.items
-        return ()
+        return native.items if native and native.provider == self._provider else ()
 
 
 def _joined(items: Iterable[Json]) -> bytes:

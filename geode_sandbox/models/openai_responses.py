@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import openai
 
-from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult, Usage
+from geode_sandbox.core.messages import AssistantMessage, ToolCall, ToolResult
 from geode_sandbox.models import openai_computer as computer
 from geode_sandbox.models.adapter import (
     COMPUTER,
@@ -16,6 +16,7 @@ from geode_sandbox.models.adapter import (
     data_url,
     flagged_text,
     nearest_effort,
+    openai_usage,
     or_empty,
     results_of,
     texts_of,
@@ -29,6 +30,7 @@ from geode_sandbox.models.providers import Endpoint
 _NO_REASONING = re.compile(r"gpt-[34]|chatgpt-|.*-chat(-|$)")
 _BEFORE_XHIGH_EFFORT = re.compile(r"o\d|gpt-5(\.1)?(-|$)")
 _BEFORE_MAX_EFFORT = re.compile(r"gpt-5\.[2-5]\b")
+_BETWEEN_MESSAGES = "\n\n"
 
 
 class OpenAIResponses(Adapter):
@@ -131,46 +133,38 @@ class _ResponsesReader(Reader):
 
     def feed(self, event: Json) -> str:
         match event.get("type"):
+            case "response.output_item.added" if self._streamed:
+                return _BETWEEN_MESSAGES if event["item"]["type"] == "message" else ""
             case "response.output_text.delta":
                 self._streamed.append(event["delta"])
                 return self._streamed[-1]
             case "response.output_item.done":
                 self._items.append(event["item"])
-            case "response.completed" | "response.incomplete":
-                self._finish(event["response"], whole=event["type"] == "response.completed")
-            case "response.failed":
-                raise StreamError(event["response"].get("error"))
+            case "response.completed" | "response.incomplete" | "response.failed":
+                self._finish(event["response"], event["type"])
             case "error":
                 raise StreamError({"code": event.get("code"), "message": event.get("message")})
         return ""
 
-    def _finish(self, response: Json, *, whole: bool) -> None:
+    def _finish(self, response: Json, ending: str) -> None:
+        self.usage = openai_usage(response.get("usage") or {}, "input", "output")
+        if ending == "response.failed":
+            raise StreamError(response.get("error"))
         self._items = self._items or response.get("output") or []
         self.model = response.get("model", "")
-        if refusals := self._parts("refusal", "refusal"):
+        if refusals := _parts(self._items, "refusal", "refusal"):
             self.stop, self.detail = "refusal", " ".join(refusals)
-        elif whole:
+        elif ending == "response.completed":
             self.stop = "end"
         else:
             self.detail = (response.get("incomplete_details") or {}).get("reason") or "incomplete"
             self.stop = "refusal" if self.detail == "content_filter" else "length"
-        if usage := response.get("usage"):
-            cache = usage.get("input_tokens_details") or {}
-            self.usage = Usage(
-                input_tokens=usage.get("input_tokens") or 0,
-                output_tokens=usage.get("output_tokens") or 0,
-                cache_read_tokens=cache.get("cached_tokens") or 0,
-                cache_write_tokens=cache.get("cache_write_tokens") or 0,
-            )
-
-    def _parts(self, kind: str, field: str) -> list[str]:
-        messages = (item for item in self._items if item["type"] == "message")
-        return [
-            part[field] for item in messages for part in item["content"] if part["type"] == kind
-        ]
 
     def text(self) -> str:
-        return "\n\n".join(self._parts("output_text", "text")) or "".join(self._streamed)
+        """Commentary that leads up to a final answer is no part of it."""
+        final = [item for item in self._items if item.get("phase") == "final_answer"]
+        texts = _parts(final or self._items, "output_text", "text")
+        return _BETWEEN_MESSAGES.join(texts) or "".join(self._streamed)
 
     def raw_calls(self) -> list[RawCall]:
         return [call for item in self._items for call in _raw_calls(item)]
@@ -189,6 +183,11 @@ class _ResponsesReader(Reader):
         while items and items[-1]["type"] == "reasoning":
             items.pop()
         return items
+
+
+def _parts(items: list[Json], kind: str, field: str) -> list[str]:
+    messages = (item for item in items if item["type"] == "message")
+    return [part[field] for item in messages for part in item["content"] if part["type"] == kind]
 
 
 def _raw_calls(item: Json) -> list[RawCall]:

@@ -37,9 +37,8 @@ async def complete_with_retries(
                 raise
             wait = _backoff(attempt) if error.retry_after is None else error.retry_after
             if reason := _reason_to_stop(attempt, wait, deadline):
-                raise ModelError(
-                    error.kind, f"{error} {reason}", retry_after=error.retry_after, final=True
-                ) from error
+                error.args, error.retryable = (f"{error} {reason}",), False
+                raise
             if on_retry:
                 on_retry(error, attempt, wait)
         await asyncio.sleep(wait)

@@ -12,9 +12,10 @@ from geode_sandbox.agent.budgets import Budgets, Limits, Purse
 from geode_sandbox.agent.catching_up import catch_up, was_settled
 from geode_sandbox.agent.checks import changed_tests
 from geode_sandbox.agent.conversation import Conversation
-from geode_sandbox.agent.endings import is_finished, status_of
+from geode_sandbox.agent.endings import Ending, is_finished, status_of
+from geode_sandbox.agent.phases.parts import Turn
 from geode_sandbox.agent.state import TurnState
-from geode_sandbox.agent.turn import Turn
+from geode_sandbox.agent.turn import run_turn
 from geode_sandbox.agent.verify import Verifier
 from geode_sandbox.core.errors import EngineError, StorageError, UsageError
 from geode_sandbox.core.events import Notice, Working
@@ -92,8 +93,11 @@ class Agent(Loop):
             conversation, turn = self.conversation, await self._new_turn()
             if not conversation.messages:
                 return False
-            await catch_up(conversation, self._executor, self._executor.take_news())
-            return await turn.compactor.compact()
+            await turn.catch_up()
+            try:
+                return await turn.compactor.compact()
+            except Ending as ending:  # The budget has run out between two attempts.
+                raise UsageError(str(ending.error)) from None
 
     async def change(self, changes: dict[str, Any]) -> None:
         async with self._one_turn_at_a_time:
@@ -192,7 +196,7 @@ class Agent(Loop):
                 return
             # What stays on record if this process dies.
             self._records.update(status="interrupted", title=record.title or (task or "")[:200])
-            await turn.run(task)
+            await run_turn(turn, task)
             with suppress(EngineError, StorageError):  # The turn has already said so.
                 await self._executor.recorder.look(thorough=True)
         finally:
@@ -225,10 +229,11 @@ class Agent(Loop):
         options, conversation, executor = self.options, self.conversation, self._executor
         self._require_guards()
         self._emit(Working("Loading the model's SDK"))
-        model = await self._loader.model(conversation.state.replies)
+        played = conversation.state.replies_of(self._loader.name)
+        model = await self._loader.model(played)
         plan = await self._toolset.plan(refresh=True)
         limits = Limits(options.max_turns, options.turn_seconds, options.session_time)
-        judge = self._loader.judge(conversation.state.replies)
+        judge = self._loader.judge(played)
         return Turn(
             session=self._records.record.id,
             conversation=conversation,

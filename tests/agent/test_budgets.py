@@ -6,6 +6,7 @@ from geode_sandbox.agent.budgets import Budgets, Limits, Purse
 from geode_sandbox.agent.endings import Ending
 from geode_sandbox.agent.state import LoopState
 from tests.agent.scripts import DONE, bash, last_said
+from tests.mocks.anthropic import MockAnthropic
 
 
 def budgets_after(seconds, revisions=0, **limits):
@@ -76,3 +77,15 @@ async def test_a_new_model_is_told_in_a_message_and_the_system_prompt_stays(star
     first, second = mock.requests
     assert (second["model"], second["messages"][0]) == ("other", first["messages"][0])
     assert "local/other" in last_said(mock)
+
+
+@pytest.mark.parametrize("failing", [{"text": " "}, {"fault": "cut", "text": "I wa"}])
+async def test_a_failed_attempt_that_was_billed_counts_against_the_budget(
+    start, monkeypatch, failing
+):
+    monkeypatch.setattr("geode_sandbox.models.retry._backoff", lambda _: 0)
+    dear = failing | {"usage": {"input": 100_000, "output": 1}}
+    session, mock = await start(*[dear] * 6, server=MockAnthropic, budget=1)
+    result = await session.run("Go")
+    assert (result.status, len(mock.requests)) == ("cost_budget_exceeded", 3)
+    assert result.cost_usd == pytest.approx(3 * (0.4 + 20e-6))

@@ -14,8 +14,9 @@ from geode_sandbox.tools.receipts import recorder
 from tests.agent.scripts import DONE, bash, last_said
 from tests.helpers import gsb
 from tests.mocks.anthropic import MockAnthropic
-from tests.mocks.chat import MockChat
+from tests.mocks.chat import MockChat, MockOpenRouter
 from tests.mocks.responses import MockResponses
+from tests.mocks.server import KEY
 from tests.supervisor.killing import NAME, command_in_background, run_in_background, wait_until
 
 NAMES = ["multi_tool_use.parallel", "bash<|channel|>", "b" * 5000, "\ud83d", "", "bash "]
@@ -72,7 +73,8 @@ async def test_a_cancel_does_not_wait_out_the_call_of_a_guest_that_ignores_it(st
     assert session.receipts[-1].state == "uncertain"
 
 
-def test_kills_in_a_hook_a_child_a_summary_and_a_judge_repeat_no_effect(home):
+def hang_once_in_a_hook(home, event):
+    """It makes the file `reached`, and waits for its supervisor to be killed."""
     (home / "hook.py").write_text(
         "import os, sys, time\n"
         "if not os.path.exists('reached'):\n"
@@ -81,10 +83,23 @@ def test_kills_in_a_hook_a_child_a_summary_and_a_judge_repeat_no_effect(home):
         "    while os.getppid() == parent:\n"
         "        time.sleep(0.05)\n"
     )
-    hook = (
-        f'[[hooks]]\nevent = "PostToolUse"\ncommand = "{sys.executable} -S hook.py"\ntimeout = 99'
-    )
+    hook = f'[[hooks]]\nevent = "{event}"\ncommand = "{sys.executable} -S hook.py"\ntimeout = 99'
     (home / "config.toml").write_text(hook)
+
+
+def test_a_kill_just_after_a_verdict_keeps_the_judges_cost(home, monkeypatch):
+    hang_once_in_a_hook(home, "PostVerify")
+    monkeypatch.setenv(MockOpenRouter.key_variable, KEY)
+    with MockOpenRouter([DONE]) as mock:
+        with run_in_background(NAME, *mock.options):
+            wait_until((home / "reached").exists)
+        result = json.loads(gsb("resume", NAME, "--json").stdout)
+    assert (len(mock.requests), len(mock.asides)) == (1, 2)
+    assert result["cost_usd"] == pytest.approx(3 * mock.cost)
+
+
+def test_kills_in_a_hook_a_child_a_summary_and_a_judge_repeat_no_effect(home):
+    hang_once_in_a_hook(home, "PostToolUse")
     hang = {"fault": "silence"}
     script = [bash("echo a >> log"), {"calls": [{"name": "delegate", "arguments": {"task": "Go"}}]}]
     script += [bash("echo b >> log"), hang, bash("cat log", usage={"input": 90_000}), DONE]

@@ -158,7 +158,7 @@ def test_a_reply_shows_as_it_arrives_and_a_session_reopens(tmux, tmp_path):
     tmux.sees("> Go on\n\nA whole line")
     tmux("send-keys", "Up")
     wait_for(lambda: tmux.screen().count("> Go on") == 2)
-    model = write_replay(tmp_path / "later", "", "", ["sleep 300"])
+    model = write_replay(tmp_path / "later", ["sleep 300"])
     tmux.types("C-c", f"/model {model}", "Enter", "Wait", "Enter", until="bash sleep 300")
     tmux("kill-session")
     wait_for(lambda: Records.find(None).record.status == "user_cancelled")

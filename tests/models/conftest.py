@@ -1,4 +1,3 @@
-import os
 from contextlib import AsyncExitStack
 
 import pytest
@@ -7,15 +6,6 @@ from geode_sandbox.models.catalog import choose_model
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.chat import MockChat, MockOpenRouter, MockZai
 from tests.mocks.responses import MockResponses
-
-PROVIDER_PREFIXES = ("ANTHROPIC_", "OPENAI_", "ZAI_", "OPENROUTER_", "GEODE_SANDBOX_LOCAL_")
-
-
-@pytest.fixture(autouse=True)
-def no_provider_variables(monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(PROVIDER_PREFIXES):
-            monkeypatch.delenv(name)
 
 
 @pytest.fixture(params=[MockAnthropic, MockResponses, MockChat, MockZai, MockOpenRouter])

@@ -1,8 +1,7 @@
-import json
-
 import pytest
+from anthropic.types import ToolParam
 
-from geode_sandbox.core.messages import UserMessage
+from geode_sandbox.core.messages import Usage, UserMessage
 from geode_sandbox.models.providers import PROVIDERS
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.chat import MockOpenRouter
@@ -48,15 +47,18 @@ async def test_each_listed_model_gets_options_that_it_takes(name, connect):
     assert ("thinking" in sent) == ("-4-5" not in name) and model.priced
 
 
-async def test_thinking_bound_to_another_conversation_is_dropped_for_good(connect):
-    old, new = {"thinking": "Old.", "calls": [LS]}, {"thinking": "New.", "calls": [LS]}
-    mock, model = connect(MockAnthropic, old, new, DONE)
+async def test_thinking_bound_to_another_conversation_has_its_own_class(connect):
+    mock, model = connect(MockAnthropic, {"calls": [LS]})
     history = answered(await model.complete(request()))
-    history += answered(await model.complete(request(*history, system="Changed.")))
-    await model.complete(request(*history, system="Changed."))
-    assert mock.refusals == ["this thinking block is bound to a different conversation"]
-    last = json.dumps(mock.requests[-1])
-    assert "Old." not in last and "New." in last
+    error = await failure_of(model, UserMessage(text="Put in later."), *history)
+    assert (error.kind, error.retryable, len(mock.requests)) == ("stale_reasoning", False, 2)
+
+
+async def test_a_long_argument_is_streamed_so_that_it_is_no_silence(connect):
+    mock, model = connect(MockAnthropic, DONE)
+    await model.complete(request())
+    (tool,) = mock.requests[0]["tools"]
+    assert tool["eager_input_streaming"] and tool.keys() <= ToolParam.__annotations__.keys()
 
 
 async def test_a_history_without_reasoning_may_change_freely(connect):
@@ -66,19 +68,14 @@ async def test_a_history_without_reasoning_may_change_freely(connect):
     assert mock.refusals == []
 
 
-async def test_a_binding_error_with_no_thinking_to_drop_is_not_repeated(connect):
-    error = {"message": "bound to a different conversation"}
-    mock, model = connect(MockAnthropic, {"status": 400, "error": error}, DONE)
-    assert ((await failure_of(model)).kind, len(mock.requests)) == ("bad_request", 1)
-
-
 async def test_stop_reasons(connect):
     stops = ["pause_turn", "refusal", "model_context_window_exceeded", "schema_enforcement_failed"]
     _, model = connect(MockAnthropic, *[DONE | {"stop": stop} for stop in stops])
     assert (await model.complete(request())).stop == "pause"
     assert (await model.complete(request())).detail == "cyber"
-    assert (await failure_of(model)).kind == "context_overflow"
-    assert (await failure_of(model)).kind == "invalid_response"
+    errors = [await failure_of(model), await failure_of(model)]
+    assert [error.kind for error in errors] == ["context_overflow", "invalid_response"]
+    assert [error.usage for error in errors] == [Usage(input_tokens=100, output_tokens=20)] * 2
 
 
 async def test_redacted_thinking_is_sent_back_as_it_came(connect):
@@ -91,7 +88,7 @@ async def test_redacted_thinking_is_sent_back_as_it_came(connect):
     ]  # fmt: skip
     mock, model = connect(MockAnthropic, {"events": events}, DONE)
     reply = await model.complete(request())
-    await model.complete(request(reply.message, UserMessage(text="Go on.")))
+    await failure_of(model, reply.message, UserMessage(text="Go on."))  # The mock did not seal it.
     assert mock.requests[1]["messages"][1] == {"role": "assistant", "content": blocks}
     assert (reply.usage, reply.cost_usd) == (None, None)
 

@@ -1,10 +1,12 @@
 import subprocess
 import sys
 
+import genai_prices
 import pytest
 
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.models.catalog import choose_model
+from geode_sandbox.models.providers import PROVIDERS
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.chat import MockChat
 from tests.mocks.responses import MockResponses
@@ -105,3 +107,10 @@ def test_only_loading_imports_and_it_imports_one_sdk(mock, sdk):
         done = subprocess.run(command, env=server.env, capture_output=True, text=True)
     assert done.stderr == ""
     assert done.stdout.splitlines() == ["[]", str(sorted([sdk, "genai_prices", "httpx2"])), "[]"]
+
+
+@pytest.mark.parametrize("provider", ["anthropic", "openai"])
+def test_no_listed_window_is_larger_than_the_price_tables(provider):
+    for model, window in PROVIDERS[provider].windows.items():
+        known = genai_prices.calc_price(genai_prices.Usage(), model, provider_id=provider).model
+        assert 0.9 * known.context_window <= window <= known.context_window, model

@@ -46,10 +46,22 @@ async def test_calls_survive_a_local_servers_quirks(quirk, connect):
     assert mock.refusals == []
 
 
-async def test_a_mistral_model_gets_nine_character_ids(connect):
-    _, model = connect(MockChat, {"calls": [LS]}, spec="local/Devstral-Small")
-    reply = await model.complete(request())
-    assert re.fullmatch("[A-Za-z0-9]{9}", reply.message.calls[0].id)
+async def test_a_mistral_model_gets_nine_character_ids_whichever_model_made_the_call(connect):
+    _, earlier = connect(MockZai, {"calls": [LS]})
+    history = answered(await earlier.complete(request()))
+    mock, model = connect(MockChat, {"calls": [LS, LS]}, DONE, spec="local/Devstral-Small")
+    history += answered(await model.complete(request(*history)))
+    await model.complete(request(*history))
+    ids = [each["tool_call_id"] for each in mock.requests[1]["messages"] if each["role"] == "tool"]
+    assert [bool(re.fullmatch("[A-Za-z0-9]{9}", each)) for each in ids] == [True] * 3
+    assert mock.refusals == []
+
+
+@pytest.mark.parametrize("cost", [-1, float("nan")])
+async def test_a_stated_cost_that_would_undo_a_budget_is_not_taken(connect, cost):
+    mock, model = connect(MockOpenRouter, DONE, spec="openrouter/nobody/unpriced")
+    mock.cost = cost
+    assert (await model.complete(request())).cost_usd is None
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ async def test_a_rewritten_history_replaces_the_old_one(server, connect):
     first = await model.complete(request())
     second = await model.complete(request(*answered(first, "old")))
     await model.complete(request(*answered(first, "old"), *answered(second)))
-    await model.complete(request(*answered(first, "new"), *answered(second)))
+    reply, results = answered(second)
+    await model.complete(request(*answered(first, "new"), reply.without_reasoning(), results))
     assert mock.results() == ["new", "a.py"]
 
 

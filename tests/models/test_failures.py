@@ -20,6 +20,8 @@ ENDPOINT = Endpoint(PROVIDERS["zai"], "glm-5.3", "http://127.0.0.1/v1?token=t0k"
         (429, {"code": "1302"}, "rate_limit"),
         (400, {"code": "1234"}, "server"),
         (400, {"code": "1261"}, "context_overflow"),
+        (400, {"details": {"error_code": "request_json_values_limit_exceeded"}}, "context_overflow"),
+        (400, {"code": "invalid_encrypted_content"}, "stale_reasoning"),
         (400, {"code": "1301"}, "bad_request"),
         (400, {"message": "Your credit balance is too low"}, "billing"),
         (400, {"code": 400, "type": "exceed_context_size_error"}, "context_overflow"),
@@ -40,6 +42,8 @@ def test_an_error_gets_its_class(status, error, kind):
 
 def test_headers_can_make_a_failure_temporary():
     assert provider_failure(ENDPOINT, {}, 402, {"retry-after": "3"}).retryable
+    no_credit = {"type": "billing_error"}
+    assert provider_failure(ENDPOINT, no_credit, 402, {"retry-after": "3"}).kind == "billing"
     assert provider_failure(ENDPOINT, {}, 400, {"x-should-retry": "true"}).retryable
 
 

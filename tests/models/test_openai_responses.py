@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from tests.mocks.responses import MockResponses
@@ -47,8 +45,26 @@ async def test_a_content_filter_is_a_refusal(connect):
     assert (reply.stop, reply.detail) == ("refusal", "content_filter")
 
 
-async def test_reasoning_sealed_for_another_account_is_dropped(connect):
-    stale = {"status": 400, "error": {"code": "invalid_encrypted_content"}}
-    mock, model = connect(MockResponses, {"calls": [LS]}, stale, DONE)
-    await model.complete(request(*answered(await model.complete(request()))))
-    assert ["sealed" in json.dumps(sent) for sent in mock.requests] == [False, True, False]
+async def test_a_failed_response_keeps_its_usage(connect):
+    usage = {"input_tokens": 1000, "output_tokens": 100}
+    response = {"error": {"code": "server_error"}, "usage": usage}
+    _, model = connect(
+        MockResponses, {"events": [{"type": "response.failed", "response": response}]}
+    )
+    error = await failure_of(model)
+    assert (error.kind, error.cost_usd) == ("server", pytest.approx(1000 * 2e-6 + 100 * 10e-6))
+
+
+async def test_commentary_is_shown_and_sent_back_but_is_no_part_of_the_final_answer(connect):
+    events, pieces = [], []
+    for phase, text in ("commentary", "Let me see."), ("final_answer", "{}"):
+        content = [{"type": "output_text", "text": text}]
+        item = {"type": "message", "role": "assistant", "phase": phase, "content": content}
+        events.append({"type": "response.output_item.added", "item": {"type": "message"}})
+        events.append({"type": "response.output_text.delta", "delta": text})
+        events.append({"type": "response.output_item.done", "item": item})
+    events.append({"type": "response.completed", "response": {}})
+    _, model = connect(MockResponses, {"events": events})
+    message = (await model.complete(request(), pieces.append)).message
+    assert ("".join(pieces), message.text) == ("Let me see.\n\n{}", "{}")
+    assert [item["phase"] for item in message.native.items] == ["commentary", "final_answer"]

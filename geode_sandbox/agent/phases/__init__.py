@@ -1,0 +1,1 @@
+"""The steps of a turn. `turn.py` has their order."""
