@@ -148,6 +148,10 @@ class Agent(Loop):
         return self.options.model is not None
 
     @property
+    def prompt(self) -> str | None:
+        return self.conversation.prompt() if self._turn else None
+
+    @property
     def tasks(self) -> TaskGraph:
         return self.conversation.state.tasks
 

@@ -24,6 +24,11 @@ class Loop(ABC):
 
     @property
     @abstractmethod
+    def prompt(self) -> str | None:
+        """That of the turn that is running."""
+
+    @property
+    @abstractmethod
     def tasks(self) -> TaskGraph: ...
 
     @abstractmethod

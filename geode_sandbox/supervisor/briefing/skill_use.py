@@ -13,6 +13,7 @@ from geode_sandbox.supervisor.briefing.skills import skills_of
 from geode_sandbox.supervisor.toolset import Toolset
 from geode_sandbox.tools.calls.call import Call
 from geode_sandbox.tools.calls.executor import Executor
+from geode_sandbox.tools.loop import Loop
 from geode_sandbox.tools.plan import Plan
 from geode_sandbox.tools.tool import Done
 from geode_sandbox.tools.use_skill import PlaceSkill, Skills
@@ -31,6 +32,8 @@ class SessionSkills(Skills):
         if not (skill := skills.get(name.strip().removeprefix("/").lower())):
             listed = ", ".join(each.name for each in skills.values() if each.for_model) or "none"
             return Done(f"There is no skill {name[:100]!r}. These are: {listed}.", "failed")
+        if not skill.for_model and not self._is_users_choice(skill):
+            return Done(f"Only the user can start that skill, by typing /{skill.name}.", "failed")
         try:
             text = labelled("skill", skill.filled(arguments))
         except UsageError as error:
@@ -42,6 +45,11 @@ class SessionSkills(Skills):
         task = f"Follow the skill {skill.name}.\n{text}"
         result = await self.executor.run(Call("delegate", {"task": task}, plan))
         return Done(result.output, "ok" if result.status == "ok" else "failed", notes=result.notes)
+
+    def _is_users_choice(self, skill: Skill) -> bool:
+        """Between turns the caller is the operator."""
+        prompt = self.executor.recorder.workshop.part(Loop).prompt
+        return prompt is None or f"/{skill.name}" in prompt.lower().split()
 
     async def _place_files(self, skill: Skill) -> str:
         """Gives what to tell the model of them."""
