@@ -13,9 +13,7 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.daemon.terms import Terms
 from geode_sandbox.supervisor.options import Options, choose_policy, default_model, given
 
-_NOT_THE_OPERATORS = (
-    *("mode", "task", "title", "keep", "is_setup", "guarded_by", "own_tools", "launch"),
-)
+_NOT_THE_OPERATORS = (*("mode", "task", "title", "keep", "guarded_by", "own_tools", "launch"),)
 _OF_THE_POLICY = ("policy", "allow", "ask", "network", "memory", "cpus")
 
 

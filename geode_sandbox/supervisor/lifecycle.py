@@ -140,7 +140,7 @@ async def reopen(
     name = Sessions(state).find(name).id
     with SessionLock(state, name):
         records = Records.find(name)  # Read again: its last holder may have changed it.
-        options = Options(**records.record.options).changed(changes)
+        options = Options.stored(records.record.options).changed(changes)
         if options.backend != records.record.backend:
             raise UsageError(
                 f"Session {name} runs on {records.record.backend}, and cannot move. "

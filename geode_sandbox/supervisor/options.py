@@ -17,7 +17,7 @@ from geode_sandbox.models.base import Effort
 from geode_sandbox.models.catalog import DEFAULT_MODEL
 from geode_sandbox.sandbox.launch import Launch
 from geode_sandbox.supervisor.mcp_roster import sealed_servers
-from geode_sandbox.supervisor.modes import MODES, Mode
+from geode_sandbox.supervisor.modes import MODES, Mode, Rules
 from geode_sandbox.tools.calls.approvals import WAIT_SECONDS
 from geode_sandbox.tools.tool import FilledWord, Text, Word
 
@@ -72,25 +72,33 @@ class Options(BaseModel, frozen=True, extra="forbid"):
     launch: Launch | None = None
     mcp_servers: Annotated[dict[str, str] | None, BeforeValidator(sealed_servers)] = None
     """Given as a table in the `mcpServers` shape, or as the path of such a file."""
-    is_setup: bool = False
-    """It runs `setup` for another session, with whatever package hosts the host has."""
     keep: bool = False
     title: str = ""
     """What `ls` shows, where there is no task."""
     task: str | None = None
     """The first prompt, kept here so that a crash before the first checkpoint does not lose it."""
 
+    @classmethod
+    def stored(cls, options: dict[str, Any]) -> "Options":
+        """Up to 0.2.0, the mode `setup` was stored as a flag."""
+        options = dict(options)
+        if options.pop("is_setup", False):
+            options["mode"] = "setup"
+        return cls(**options)
+
+    @property
+    def rules(self) -> Rules:
+        return MODES[self.mode]
+
     @property
     def chosen_judge(self) -> Literal["llm", "jev", "none"]:
-        is_scripted = (self.model or "").startswith("replay/") and not self.judge_model
-        is_watched = self.is_chat and not self.judge_model
-        return self.judge or (
-            "none" if is_scripted or is_watched or self.mode == "bench" else "llm"
-        )
+        is_needless = self.is_chat or (self.model or "").startswith("replay/")
+        is_off = self.rules.is_reproducible or (is_needless and not self.judge_model)
+        return self.judge or ("none" if is_off else "llm")
 
     @property
     def turn_seconds(self) -> float | None:
-        return self.time_budget or MODES[self.mode].time_budget
+        return self.time_budget or self.rules.time_budget
 
     def changed(self, changes: dict[str, Any]) -> "Options":
         """For a session that goes on. What belonged to one model is not passed to the next."""

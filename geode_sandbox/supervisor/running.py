@@ -91,7 +91,7 @@ async def _close(
             if record.forked_from and not keep:
                 await _remove_copy(parts.backend, records)
     with suppress(StorageError):
-        if record.options["is_setup"] or (not record.epoch and not records.log.count):
+        if record.options.get("mode") == "setup" or (not record.epoch and not records.log.count):
             records.state.receipts.shrink()  # On a full disk, this makes the room to forget it.
             await in_thread(lambda: forget(records))
         elif keep or not is_recorded:

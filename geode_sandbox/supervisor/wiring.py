@@ -14,7 +14,6 @@ from geode_sandbox.supervisor.agent import Agent
 from geode_sandbox.supervisor.briefing.skill_use import SessionSkills
 from geode_sandbox.supervisor.mcp_roster import Roster
 from geode_sandbox.supervisor.model_loader import ModelLoader
-from geode_sandbox.supervisor.modes import MODES
 from geode_sandbox.supervisor.networking import Network, find_packages
 from geode_sandbox.supervisor.options import Options
 from geode_sandbox.supervisor.session_secrets import opened_secrets, redactor_for
@@ -42,11 +41,11 @@ class HostParts:
     @classmethod
     async def prepare(cls, records: Records, watchers: Watchers) -> "HostParts":
         record = records.record
-        policy, options = Policy.model_validate(record.policy), Options(**record.options)
+        policy, options = Policy.model_validate(record.policy), Options.stored(record.options)
         backend = await in_thread(lambda: open_backend(options.backend))
         clients = [each for each in policy.network.allow if each in PACKAGE_CLIENTS]
         # A session must open again, for `undo` or `gc`, even where the host has lost a client.
-        required = () if record.epoch or options.is_setup else clients
+        required = () if record.epoch or options.mode == "setup" else clients
         is_ours = options.image in OUR_IMAGES
         packages = await find_packages(backend, clients, is_ours, required, watchers.emit)
         return cls(records, watchers, policy, options, backend, packages)
@@ -69,15 +68,14 @@ class HostParts:
 
         self.roster = Roster(policy, warn)
         self.roster.add_given(options.mcp_servers)
-        # A benchmark's score must not depend on what the operator keeps for their own work.
-        if options.mode != "bench" and not options.is_setup:
+        if not options.rules.is_reproducible:
             self.roster.add_configured(self.settings, record.repo)
         secrets = opened_secrets(policy, record.secrets)
         self.redactor = redactor_for(secrets, packages.values()).knowing(self.roster.tokens())
         records.log.redactor = self.redactor
         self.journal = Journal(records.state, record.id, self.redactor, warn)
         self.hooks, self.observers = watchers.attach(record.id, self.settings, self.journal)
-        approver = watchers.approver if MODES[options.mode].may_ask else None
+        approver = watchers.approver if options.rules.may_ask else None
         approvals = Approvals(approver, self.journal, options.approval_timeout, self.hooks)
         self.gates = Context(
             policy, approvals, records.log.unsettled, self.hooks, watchers.middleware

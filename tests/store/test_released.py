@@ -8,7 +8,7 @@ from tests.helpers import write_replay
 
 OPTIONS = (
     "image env model base_url check check_timeout setup no_cache judge budget max_turns backend "
-    "is_setup keep title task"
+    "keep title task"
 )
 LOOP = "system tools plan_hash replies usage cost_usd warned_of_budget pending receipts_told turn"
 TURN = "rounds revisions guards candidate answer verified reason error exit_code"
@@ -36,7 +36,10 @@ async def test_a_session_with_only_the_first_releases_fields_resumes(home, tmp_p
     state = open_state()
     rewrite(state.receipts, "receipts", "body", lambda body: only(RECEIPT, body))
     rewrite(
-        state.receipts, "sessions", "record", lambda r: r | {"options": only(OPTIONS, r["options"])}
+        state.receipts,
+        "sessions",
+        "record",
+        lambda r: r | {"options": only(OPTIONS, r["options"]) | {"is_setup": False}},
     )
     rewrite(
         state.checkpoints,

@@ -62,8 +62,8 @@ def briefing_for(
     redact: Callable[[str], str] = str,
 ) -> Briefing:
     project, limits = trusted_files(record.repo, policy, warn), policy.container
-    # A benchmark's score must not depend on the machine, and a daemon answers other people.
-    notes = [] if options.mode == "bench" else load_notes(record.repo, project, warn)
+    notes = [] if options.rules.is_reproducible else load_notes(record.repo, project, warn)
+    # A daemon answers other people.
     notes = [note for note in notes if note.tier != "user" or options.mode != "daemon"]
     skills = load_skills(record, policy, project, warn) if "use_skill" in tools else {}
 

@@ -16,6 +16,7 @@ from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.workspace.patterns import Patterns
 from geode_sandbox.store.sessions import SessionRecord
 from geode_sandbox.supervisor.briefing.project_files import Warn, trusted_files
+from geode_sandbox.supervisor.modes import MODES
 
 MAX_DESCRIPTION = 200
 MAX_CATALOGUE = 8000
@@ -33,8 +34,7 @@ def load_skills(
     record: SessionRecord, policy: Policy, project: dict[str, bytes], warn: Warn
 ) -> dict[str, Skill]:
     """Ours, the user's, then the trusted project's. The later wins, and a broken one is skipped."""
-    # A benchmark's score must not depend on whose machine it ran on.
-    own = [] if record.options["mode"] == "bench" else [config_folder() / "skills"]
+    own = [] if MODES[record.options["mode"]].is_reproducible else [config_folder() / "skills"]
     left_out = Patterns([*policy.workspace.exclude, *_NEVER_COPIED])
     readers = [r for folder in (shipped("skills"), *own) for r in _in(folder, left_out, warn)]
     readers += [

@@ -51,7 +51,9 @@ class Opener:
             self._emit(Notice(warning))
 
     async def new(self, ingredients: Ingredients) -> tuple[Sandbox, Tracker]:
-        furnishing = ingredients.furnishing(on_volume=not self._records.record.options["is_setup"])
+        furnishing = ingredients.furnishing(
+            on_volume=self._records.record.options["mode"] != "setup"
+        )
         return await self.provisioner.make(ingredients.image.id, furnishing)
 
     async def fork(

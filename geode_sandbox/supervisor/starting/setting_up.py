@@ -54,7 +54,7 @@ async def set_up(
             await engine.run(mark_used, engine, image.id, tag)
             emit(Notice("Using the cached result of --setup. --no-cache runs it again."))
             return _on_image(manifest.fit(ingredients), image.id), None
-    own = Options(image=options.image, env=options.env, is_setup=True, title="--setup")
+    own = Options(image=options.image, env=options.env, mode="setup", title="--setup")
     async with launch(ingredients, own, _as_root(policy)) as wiring:
         receipt = await _run(wiring, options.setup or "", emit)
         manifest = await _manifest(wiring, receipt, ingredients.items)
