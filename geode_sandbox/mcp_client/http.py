@@ -49,6 +49,7 @@ async def http(
             event_hooks={"response": [partial(_check, trouble)]},
         )
         if server.type == "sse":
+            client.event_hooks["response"].insert(0, partial(_end_at_a_failed_post, trouble))
             streams = sse_client(
                 url, httpx_client_factory=lambda *_, **__: client, max_sse_event_size=MAX_MESSAGE
             )
@@ -60,6 +61,12 @@ async def http(
                 keep_open_on_network_error=True,
             )
         yield await stack.enter_async_context(streams)
+
+
+async def _end_at_a_failed_post(trouble: Trouble, response: httpx2.Response) -> None:
+    """The SDK's SSE transport then closes, and does not say why."""
+    if response.is_error and response.request.method == "POST":
+        trouble.fatal(f"answered HTTP {response.status_code}")
 
 
 async def _check(trouble: Trouble, response: httpx2.Response) -> None:

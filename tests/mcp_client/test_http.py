@@ -134,6 +134,15 @@ async def test_events_without_end_are_cut_off(reach):
         await connection.call("leak", {})
 
 
+@pytest.mark.parametrize("status", [401, 404, 500])
+async def test_a_failed_post_ends_an_sse_connection_and_says_why(reach, status):
+    connection = await reach(service := Service("sse"), "/sse", type="sse", timeout=5)
+    service.fault = Response(status_code=status)
+    with pytest.raises(ServerLost, match=f"HTTP {status}"):
+        await connection.call("leak", {})
+    assert not connection.is_alive
+
+
 async def test_no_proxy_gets_the_token_of_a_server_on_this_machine(reach, monkeypatch):
     async with on_loopback(proxy := Service()) as address:
         for name, value in {"http_proxy": address, "no_proxy": ""}.items():
