@@ -17,12 +17,13 @@ from geode_sandbox.store.journal import Journal
 from geode_sandbox.store.state import open_state
 from geode_sandbox.tools.plan import AGENT_TOOLS
 from tests.agent.scripts import DONE, bash, call
-from tests.helpers import make_repo, write_replay
+from tests.helpers import docker, gsb, make_repo, write_replay
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.chat import MockChat, MockOpenRouter
 from tests.mocks.responses import MockResponses
 from tests.mocks.server import KEY
 from tests.models.conversation import answered
+from tests.supervisor.killing import NAME, container_of, run_in_background, wait_for_file
 
 STALE = {"status": 400, "error": {"message": "It is bound to a different conversation."}}
 
@@ -66,6 +67,18 @@ async def test_a_resume_and_a_new_model_only_append(home, keys, tmp_path, server
             await session.run("Three")
     assert (len(mock.requests), mock.refusals) == (6, [])
     assert "Hm." in json.dumps(mock.requests[1])
+    assert_each_extends_the_last(mock.requests)
+
+
+def test_a_resume_after_a_kill_in_a_call_only_appends(home, keys):
+    waiting = "echo a > begun; until [ -e go ]; do sleep 0.05; done"
+    script = bash("true", thinking="Hm."), bash(waiting, thinking="So."), DONE
+    with MockAnthropic(script) as mock:
+        with run_in_background(NAME, *mock.options):
+            wait_for_file(NAME, "/workspace/begun")
+        docker("exec", container_of(NAME), "touch", "/workspace/go")
+        assert gsb("resume", NAME).returncode == 0
+    assert (len(mock.requests), mock.refusals) == (3, []) and "So." in json.dumps(mock.requests[2])
     assert_each_extends_the_last(mock.requests)
 
 
