@@ -27,6 +27,7 @@ GROUPS = (
     "mcp",
     "commands",
     "daemon",
+    "routes",
     "trials",
     "crucible",
     "pages",
