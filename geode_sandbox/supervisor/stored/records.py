@@ -27,6 +27,9 @@ class Records:
     def __init__(self, state: StateFolder, record: SessionRecord) -> None:
         self.state, self.record = state, record
         self.log = ReceiptLog(state, record)
+        self._spans: dict[str, Change] = {}
+        """Each path of the workspace, from its first change to its last up to `_spanned`."""
+        self._spanned = 0
 
     @classmethod
     def find(cls, name: str | None) -> "Records":
@@ -40,8 +43,14 @@ class Records:
         return [*self.log.closed(), *self.log.unfinished()]
 
     def net_changes(self) -> list[Change]:
-        """All of the workspace's, tracked or not."""
-        return net_changes(c for c in self.log.changes() if c.path.startswith(f"{WORKSPACE}/"))
+        """All of the workspace's, tracked or not. Each turn asks, so no receipt is read twice."""
+        for receipt in self.log.with_changes(self._spanned):
+            for path, before, after in receipt.changes:
+                if path.startswith(f"{WORKSPACE}/"):
+                    first = self._spans.get(path)
+                    self._spans[path] = Change(path, first.before if first else before, after)
+            self._spanned = receipt.number
+        return net_changes(self._spans.values())
 
     def workspace_changes(self) -> WorkspaceChanges:
         net = self.net_changes()
