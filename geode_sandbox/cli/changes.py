@@ -40,7 +40,9 @@ def diff(session: o.SessionName = None, json: o.Json = False) -> None:
     if left_out:
         names = ", ".join(short_path(change.path) for change in left_out[:_PATHS_NAMED])
         more = f" and {len(left_out) - _PATHS_NAMED} more" * (len(left_out) > _PATHS_NAMED)
-        complain(f"Too large for the patch ({gone or '`apply` fetches them'}): {names}{more}")
+        is_lost = any(e and e.is_file and not e.stored for _, _, e in left_out)
+        fate = gone if gone and is_lost else "`apply` fetches them"
+        complain(f"Too large for the patch ({fate}): {names}{more}")
     if warning := records.blind_spot():
         complain(warning)
 

@@ -8,6 +8,7 @@ so they cannot race.
 
 import hashlib
 import io
+import math
 import mmap
 import os
 import re
@@ -29,6 +30,8 @@ _MAX_ROW = 256 * 1024
 _MAX_WAITING_BYTES = 16 * 2**20
 _MAX_WAITING_FILES = 64
 _DIGEST_SIZE = 32
+# One that holds a secret is a row, and SQLite's end at a billion bytes.
+_MAX_LARGE_FILE = 900 * 2**20
 
 
 class Kept(NamedTuple):
@@ -105,10 +108,12 @@ class Blobs:
 class Deposit:
     """Content on its way into the store, one file after another."""
 
-    def __init__(self, blobs: Blobs, session: int, room: int | None, redactor: Redactor) -> None:
+    def __init__(
+        self, blobs: Blobs, session: int, room: int | None, redactor: Redactor, takes_large: bool
+    ) -> None:
         """Files past `room` get only a hash. None is for the base, which has its own limit."""
         self.charged = 0
-        self._room = room
+        self._room, self._takes_large = room, takes_large
         self._blobs, self._session, self._redactor = blobs, session, redactor
         self._rows: dict[bytes, tuple[bytes, bool, bytes]] = {}
         self._files: dict[bytes, Path] = {}
@@ -131,8 +136,7 @@ class Deposit:
     def write(self, data: bytes, expected_size: int) -> None:
         self._hash.update(data)
         self._size += len(data)
-        limit = MAX_STORED_FILE if self._room is None else min(MAX_STORED_FILE, self._room)
-        self._storing &= max(self._size, expected_size) <= limit
+        self._storing &= self._has_room_for(max(self._size, expected_size))
         if not self._storing:
             return
         self._pieces.append(data)
@@ -157,6 +161,13 @@ class Deposit:
                 self._room -= self._size
         self._start_file()
         return kept
+
+    def _has_room_for(self, size: int) -> bool:
+        room = math.inf if self._room is None else self._room
+        if size <= MAX_STORED_FILE:
+            return size <= room
+        # Half, so that one which keeps changing cannot use up the room of the source files.
+        return self._takes_large and size <= min(room / 2, _MAX_LARGE_FILE)
 
     def _keep(self, digest: bytes) -> None:
         if self._file is None:

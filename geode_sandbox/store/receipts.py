@@ -36,6 +36,8 @@ class ReceiptLog:
         self._state, self._database, self._session = state, state.receipts, session
         self.redactor = Redactor()
         """Knows the values that must not be stored in the clear."""
+        self.stores_large_files = False
+        """For where the container will not be there to fetch them from."""
         self._rows: dict[str, int] = {}
         last = self._database.query(
             "SELECT number, hash FROM receipts WHERE session = ? AND number IS NOT NULL "
@@ -62,7 +64,7 @@ class ReceiptLog:
         return {receipt.number: receipt for receipt in (self._decoded(*row) for row in rows)}
 
     def deposit(self, room: int | None) -> Deposit:
-        return Deposit(self.blobs, self._session.key, room, self.redactor)
+        return Deposit(self.blobs, self._session.key, room, self.redactor, self.stores_large_files)
 
     def is_open(self, receipt: Receipt) -> bool:
         return receipt.operation in self._rows

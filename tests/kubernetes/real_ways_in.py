@@ -45,7 +45,7 @@ def test_a_finished_session_is_rebuilt_for_each_command(only_by_option, tmp_path
 def test_a_run_names_what_is_lost_with_its_pod(only_by_option, tmp_path):
     repo = make_repo(tmp_path / "repo", {"a": "1\n", ".gitignore": "dist/\n__pycache__/\n"})
     work = (
-        "echo 2 >> a; git -c user.name=a -c user.email=a@b commit -qam Two; truncate -s 101M big; "
+        "echo 2 >> a; git -c user.name=a -c user.email=a@b commit -qam Two; truncate -s 901M big; "
         "mkdir -p dist/deep __pycache__; touch dist/deep/b dist/c __pycache__/d /tmp/report"
     )
     model = write_replay(tmp_path / "replay", [work], "done", ["echo 3 >> a"], "done")

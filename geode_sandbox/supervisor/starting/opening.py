@@ -39,6 +39,8 @@ class Opener:
         self, records: Records, policy: Policy, backend: Backend, network: Network, emit: Observer
     ) -> None:
         self.provisioner = Provisioner(records, policy, backend, network, reporter(emit))
+        if records.record.options["keep"] and not backend.keeps_containers:
+            records.log.stores_large_files = True
         self._records, self._policy, self._backend, self._emit = records, policy, backend, emit
 
     @property

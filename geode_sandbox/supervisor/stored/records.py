@@ -78,11 +78,12 @@ class Records:
         return {path: entry and Entry(*entry) for path, entry in self.record.applied.items()}
 
     def write_patch(self, changes: list[Change], out: IO[bytes]) -> list[Change]:
-        """Gives the changes that were left out, because their content is not stored."""
+        """Gives the changes that were left out, as too large or as not stored."""
         from geode_sandbox.sandbox.workspace.patch import write_patch
 
-        write_patch(list(filter(is_stored, changes)), self.log.blobs.read, out)
-        return [change for change in changes if not is_stored(change)]
+        large = write_patch(list(filter(is_stored, changes)), self.log.blobs.read, out)
+        paths = {f"{WORKSPACE}/{path}" for path in large}
+        return [change for change in changes if not is_stored(change) or change.path in paths]
 
     def line_counts(self, changes: list[Change]) -> dict[str, tuple[int, int]]:
         """The lines added and removed, for each file small enough to compare at once."""

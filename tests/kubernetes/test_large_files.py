@@ -1,0 +1,34 @@
+"""Large files where the container ends with its session. Docker's is made to end as a pod does."""
+
+import pytest
+
+from geode_sandbox import Session
+from geode_sandbox.sandbox.backend import open_backend
+from tests.helpers import containers_of, gsb, make_repo
+from tests.supervisor.receipting import bash, policy
+
+SIZE = 100 * 2**20 + 1
+
+
+@pytest.fixture(autouse=True)
+def ending_containers(home, monkeypatch):
+    monkeypatch.setattr(type(open_backend("docker")), "keeps_containers", False)
+
+
+async def test_a_file_over_100_mib_outlives_its_container(tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a": "1\n"})
+    async with Session.open(repo, keep=True) as session:
+        await bash(session, f"truncate -s {SIZE} big; echo end >> big")
+    assert containers_of(session.id) == []
+    assert "Too large for the patch (`apply` fetches them): big" in gsb("diff").stderr
+    assert gsb("apply").returncode == 0
+    assert (repo / "big").read_bytes() == bytes(SIZE) + b"end\n"
+    async with Session.resume(session.id) as session:
+        assert (await bash(session, "wc -c < big")).output == f"{SIZE + 4}\n"
+
+
+@pytest.mark.parametrize(("keep", "room"), [(False, "4g"), (True, "200m")])
+async def test_it_is_not_stored_if_unwanted_or_over_half_of_the_room(tmp_path, keep, room):
+    async with Session.open(policy=policy(tmp_path, max_stored=room), keep=keep) as session:
+        made = await bash(session, f"truncate -s {SIZE} big; echo 1 > small")
+    assert [change.after.stored for change in made.receipt.changes] == [False, True]
