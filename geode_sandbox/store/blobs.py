@@ -209,9 +209,15 @@ class Deposit:
         held = b"".join([*self._rows, *self._files])
         self.charged += charged
         connection.execute("INSERT INTO holds VALUES (?, ?, ?)", (self._session, charged, held))
-        self.discard()
+        self._clear()
 
     def discard(self) -> None:
+        """Drop what is waiting, and give its room back."""
+        if self._room is not None:
+            self._room += self._waiting
+        self._clear()
+
+    def _clear(self) -> None:
         self._start_file()
         for path in self._files.values():
             path.unlink(missing_ok=True)

@@ -1,11 +1,15 @@
 import array
+import hashlib
 import os
 import random
 import stat
 
 import pytest
 
+from geode_sandbox import Session
 from geode_sandbox.core.errors import CallFailed, UsageError
+from geode_sandbox.store.blobs import Blobs
+from geode_sandbox.store.state import open_state
 from tests.helpers import changes
 from tests.tools.calls import in_the_shared_loop, sh
 
@@ -98,3 +102,15 @@ async def test_a_failed_transfer_raises_and_names_the_path(box, tmp_path):
     with pytest.raises(UsageError, match="absent is not a file or a folder"):
         await box.upload(tmp_path / "absent", "x")
     assert await sh(box, "ls") == ""
+
+
+async def test_a_large_write_is_stored_by_where_it_lands_and_not_by_its_name(home):
+    outward, inward = (random.Random(seed).randbytes(2**20) for seed in "ab")
+    async with Session.open() as session:
+        await sh(session, "mkdir -p real; ln -s /tmp out; ln -s /workspace/real /tmp/in")
+        (left,) = (await session.write_bytes("out/big", outward)).receipt.changes
+        (came,) = (await session.write_bytes("/tmp/in/big", inward)).receipt.changes
+    assert (left.path, left.after.stored, came.path) == ("/tmp/big", False, "/workspace/real/big")
+    blobs = Blobs(open_state())
+    assert blobs.read(came.after.digest) == inward
+    assert hashlib.sha256(outward).digest() not in blobs.everything()

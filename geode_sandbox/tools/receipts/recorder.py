@@ -10,17 +10,16 @@ from contextlib import ExitStack
 
 from geode_sandbox.core.errors import SandboxLost
 from geode_sandbox.core.receipts import Receipt, new_operation
-from geode_sandbox.core.tasks import in_thread, to_the_end
-from geode_sandbox.sandbox.channel import Exchange, GuestFault, GuestSilent
+from geode_sandbox.core.tasks import to_the_end
+from geode_sandbox.sandbox.channel import Body, Exchange, GuestFault, GuestSilent
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.sandbox.sandbox import ContainerGone
-from geode_sandbox.store.blobs import Deposit, Kept
 from geode_sandbox.tools.calls import notes
+from geode_sandbox.tools.receipts.cargo import Cargo
 from geode_sandbox.tools.receipts.closer import Closer, give_up
 from geode_sandbox.tools.tool import Done, Order, OutcomeLost
 from geode_sandbox.tools.workshop import Workshop
 
-_INLINE_BYTES = 256 * 1024
 # A kill takes a second, but storing what the call changed can take much longer.
 _KILL_SECONDS = 120
 _CANCELLED = Done(outcome="cancelled", notes=["The call was cancelled."])
@@ -107,19 +106,19 @@ class Recorder:
         self.sandbox.channel.check()
         self.log.open(receipt, "dispatched")
         self._sound = False
-        sent: dict[str, Kept] = {}
         with self.closer.deposit() as deposit:
-            outcome = await self._send(receipt, order, deposit, sent, if_quiet=repeatable)
-            if outcome.status == "unquiet":
-                await self.closer.background(await self._ask_to_look())
-                outcome = await self._send(receipt, order, deposit, sent, if_quiet=False)
+            cargo = Cargo(order, self.closer.tracker, deposit)
+            try:
+                outcome = await self._send(receipt, order, cargo.body, if_quiet=repeatable)
+                if outcome.status == "unquiet":
+                    await self.closer.background(await self._ask_to_look())
+                    outcome = await self._send(receipt, order, cargo.body, if_quiet=False)
+            finally:
+                await cargo.rest()
             if outcome.status == "moved" and "locked" in order.request:
                 self.log.open(receipt, "prepared")
             else:
-                if not outcome.alone or outcome.status != "ok" or outcome.failures:
-                    sent.clear()
-                elif order.content is not None:
-                    await self._keep(outcome.path, order.content, deposit, sent)
+                sent = await cargo.delivered(outcome)
                 await self.closer.commit(receipt, outcome, deposit, sent, order.amend)
                 self._taken.append(receipt.operation)
         self._sound = True
@@ -151,19 +150,10 @@ class Recorder:
         return None
 
     async def _send(
-        self,
-        receipt: Receipt,
-        order: Order,
-        deposit: Deposit,
-        sent: dict[str, Kept],
-        if_quiet: bool,
+        self, receipt: Receipt, order: Order, body: Body | None, if_quiet: bool
     ) -> Outcome:
         if self._cancelled:
             return Outcome(status="never_ran")
-        body = order.stdin if order.content is None else order.content
-        if order.items is not None:
-            top = order.request["path"]
-            body = self.closer.tracker.send(order.items, top, deposit, sent, order.item_flags)
         framing = {"operation": receipt.operation, "timeout": order.timeout, "if_quiet": if_quiet}
         request, self._taken = {**order.request, **framing, "taken": self._taken}, []
         self._exchange = self.sandbox.channel.send(request, body, order.data, order.errors)
@@ -171,18 +161,6 @@ class Recorder:
             order.on_sent(self._exchange)
         with self.closer.traffic.charged_to(receipt):
             return await self.sandbox.hear(self._exchange, order.timeout)
-
-    async def _keep(self, path: str, data: bytes, deposit: Deposit, sent: dict[str, Kept]) -> None:
-        def keep() -> None:
-            deposit.write(data, len(data))
-            sent[path] = deposit.end_file(self.closer.tracker.index.stored)
-
-        if not self.closer.tracker.tracks(path):
-            return
-        if len(data) > _INLINE_BYTES:
-            await in_thread(keep)
-        else:
-            keep()
 
     async def _look(self, **how: bool) -> None:
         self._sound = False
