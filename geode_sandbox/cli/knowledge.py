@@ -24,7 +24,12 @@ _Project = Annotated[
 )
 def prompt(
     session: Annotated[
-        str | None, Argument(metavar="[ID]", help="A stored session. Default: a new one.")
+        str | None,
+        Argument(
+            metavar="[ID]",
+            help="A stored session. Default: a new one.",
+            autocompletion=o.session_ids,
+        ),
     ] = None,
     repo: o.Repo = None,
     chat: Annotated[bool, Option("--chat", help="As `chat` would have it, not `run`.")] = False,

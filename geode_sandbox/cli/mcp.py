@@ -22,7 +22,12 @@ def mcp(
         bool, Option("--sandbox-tools", help="Also offer bash and the container's other tools.")
     ] = False,
     session: Annotated[
-        str | None, Option(metavar="ID", help="Offer this session's tools, not a new one's.")
+        str | None,
+        Option(
+            metavar="ID",
+            help="Offer this session's tools, not a new one's.",
+            autocompletion=o.session_ids,
+        ),
     ] = None,
     repo: o.Repo = None,
     rm: o.Remove = False,

@@ -80,7 +80,7 @@ def fork(
 
 
 def settle(
-    session: Annotated[str, typer.Argument(metavar="ID")],
+    session: Annotated[str, typer.Argument(metavar="ID", autocompletion=o.session_ids)],
     number: Annotated[int, typer.Argument(metavar="N")],
     applied: Annotated[bool, typer.Option("--applied", help="The call took effect.")] = False,
     not_applied: Annotated[bool, typer.Option("--not-applied", help="It did not.")] = False,

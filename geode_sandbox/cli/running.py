@@ -77,7 +77,12 @@ def execute(
     program: Annotated[list[str], typer.Argument(metavar="-- PROGRAM [ARG]...")],
     repo: o.Repo = None,
     session: Annotated[
-        str | None, typer.Option(metavar="ID", help="Run it in this session, not in a new one.")
+        str | None,
+        typer.Option(
+            metavar="ID",
+            help="Run it in this session, not in a new one.",
+            autocompletion=o.session_ids,
+        ),
     ] = None,
     stdin: Annotated[bool, typer.Option("-i", "--stdin", help="Pass stdin on to it.")] = False,
     timeout: Annotated[

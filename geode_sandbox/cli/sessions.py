@@ -68,7 +68,8 @@ def log(
 
 
 def remove(
-    sessions: Annotated[list[str], typer.Argument(metavar="ID...")], json: o.Json = False
+    sessions: Annotated[list[str], typer.Argument(metavar="ID...", autocompletion=o.session_ids)],
+    json: o.Json = False,
 ) -> None:
     """Remove a session, with its container and records.
 

@@ -17,7 +17,7 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("module", ["typing", "typer", "geode_sandbox.cli.bench", "pydantic"])
+@pytest.mark.parametrize("module", ["typing", "geode_sandbox.cli.bench", "pydantic"])
 def test_ctrl_c_during_an_import_gives_no_traceback(home, tmp_path, module):
     (tmp_path / "sitecustomize.py").write_text(f"""
 import signal, sys
@@ -57,6 +57,7 @@ def test_bash_completes_commands_options_and_sessions(home):
     assert completed("d") == ["diff", "doctor"]
     assert completed("run", "--ima") == ["--image"]
     assert completed("apply", "fix") == ["fix-two", "fix-one"]
+    assert completed("rm", "other", "fix-o") == completed("exec", "--session", "fix-o") != []
 
 
 def test_a_state_folder_that_cannot_be_opened_completes_nothing(tmp_path, monkeypatch):

@@ -16,7 +16,14 @@ def chat(
     ] = None,
     repo: o.Repo = None,
     session: Annotated[
-        str | None, Option("--session", "--resume", metavar="ID", help="Go on with this session.")
+        str | None,
+        Option(
+            "--session",
+            "--resume",
+            metavar="ID",
+            help="Go on with this session.",
+            autocompletion=o.session_ids,
+        ),
     ] = None,
     latest: Annotated[
         bool, Option("-c", "--continue", help="Go on with the latest session.")
