@@ -42,4 +42,4 @@ def test_the_host_uses_no_bare_fsync_and_no_proc():
         if "guest" not in path.parts and re.search(r"os\.fsync|[\"']/proc/", path.read_text())
     }
     sent_to_a_container = {"supervisor/doctor/probe.py", "sandbox/kubernetes/probing.py"}
-    assert found - sent_to_a_container == {"core/disk.py"}
+    assert found - sent_to_a_container == {"core/disk.py", "sandbox/workspace/transaction.py"}

@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from geode_sandbox.core.disk import sync
 from geode_sandbox.sandbox.workspace.paths import Folders, mode_at, parents, temporary_name
 
 # Its input ends when we do, however that comes about. It starts Python only if there is work left.
@@ -101,7 +102,7 @@ class Transaction:
         line = json.dumps(fields).encode() + b"\n"
         while line:
             line = line[os.write(self._journal.fileno(), line) :]
-        os.fsync(self._journal.fileno())
+        sync(self._journal.fileno())
 
 
 def inherit_owner(path: str) -> None:
@@ -192,6 +193,8 @@ def _discard(path: str) -> None:
 
 
 def _flush(paths: Iterable[str]) -> None:
+    """As far as the drive's cache on macOS, which the journal's next line empties for all."""
+
     def flush(share: list[str]) -> None:
         for path in share:
             descriptor = os.open(path, os.O_RDONLY)
