@@ -64,18 +64,6 @@ async def test_a_model_fills_in_a_form_and_saves_a_file(
     def once_drawn(*calls):
         return lambda _: drawn.wait(PATIENCE) and {"calls": calls}
 
-    def once_in_the_editor(step):
-        """On a busy machine a click on the tray may open nothing. A model would click again."""
-
-        def reply(body):
-            if not body["messages"][-1]["content"][-1].get("is_error"):
-                return step
-            mock.script.insert(0, step)
-            return open_editor
-
-        return reply
-
-    open_editor = {"calls": [member("left_click", coordinate=[158, 785]), window("Untitled")]}
     forbidden, site = serve(), serve(answer, tls=certified(HOST))
     look = member("screenshot")
     script = [
@@ -88,17 +76,8 @@ async def test_a_model_fills_in_a_form_and_saves_a_file(
             member("left_click", coordinate=[400, 490]),
             window("Thanks"),
         ),
-        open_editor,
-        once_in_the_editor(
-            {
-                "calls": [
-                    member("type", text=NOTE),
-                    look,
-                    member("key", text="ctrl+s"),
-                    window("Save"),
-                ]
-            }
-        ),
+        {"calls": [member("left_click", coordinate=[158, 785]), window("Untitled")]},
+        {"calls": [member("type", text=NOTE), look, member("key", text="ctrl+s"), window("Save")]},
         {"calls": [member("type", text="note.txt\n"), look]},
         {"text": "done"},
     ]
@@ -120,6 +99,16 @@ async def test_a_model_fills_in_a_form_and_saves_a_file(
     reached = {(e["host"], e["port"], e["allowed"]) for r in receipts for e in r.network}
     assert reached == {(HOST, site.port, True), (HOST, forbidden.port, False)}
     assert forbidden.connections == 0 and ".mozilla/profile" not in "".join(mock.results())
+
+
+async def test_a_click_on_the_tray_counts_when_the_window_manager_is_slow_to_take_it(home):
+    async with Session.open(image="desktop") as session:
+        await act(session, "move", x=158, y=785)
+        holding_up = "jwm=$(pgrep -x jwm); kill -STOP $jwm; (sleep 1; kill -CONT $jwm) &"
+        await session.call("bash", command=holding_up)
+        await act(session, "click")
+        opened = await session.call("bash", command=until_active("Untitled"), timeout=30)
+    assert opened.status == "ok"
 
 
 async def test_a_batch_stops_at_a_failure_and_a_safety_check_needs_a_person(home, monkeypatch):

@@ -14,7 +14,7 @@ from geode_sandbox.tools.service import Service
 from geode_sandbox.tools.tool import Done
 
 # The source comes from this side, so an image that a user built long ago still works.
-_MODULES = ("pacing", "screen", "keyboard", "driving")
+_MODULES = ("pacing", "screen", "keyboard", "mouse", "driving")
 _LOADER = """\
 import json, sys
 for name, source in json.loads(sys.stdin.buffer.readline()).items():

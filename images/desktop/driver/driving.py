@@ -9,24 +9,16 @@ import json
 import struct
 import subprocess
 import sys
-from itertools import pairwise
 from typing import Any
 
 from keyboard import ANSWER_SECONDS, Keyboard
-from pacing import Refusal, pause, settle
+from mouse import BUTTONS, WHEEL, Mouse
+from pacing import STILL_SECONDS, Refusal, pause, settle
 from screen import Screen
-from Xlib import X
 from Xlib.display import Display
 from Xlib.error import ConnectionClosedError
-from Xlib.ext.xtest import fake_input
 
-_BUTTONS = {"left": 1, "middle": 2, "right": 3, "back": 8, "forward": 9}
-_WHEEL = {"up": 4, "down": 5, "left": 6, "right": 7}
-# Two frames of a program that draws 60 a second.
-_STILL_SECONDS = 0.034
 _SETTLE_SECONDS = 2
-_DRAG_STEPS = 8
-_BUTTON_GAP_MS = 2
 _DONE, _FAILED, _AHEAD = range(3)
 _MOST_AHEAD = 3
 
@@ -37,8 +29,9 @@ class Driver:
         if started.returncode:
             sys.exit(1)
         self._display = Display(":0")
-        self._screen, self._keyboard = Screen(), Keyboard(self._display)
-        settle(_STILL_SECONDS, 5, self._screen.has_changed)
+        self._screen = Screen()
+        self._keyboard, self._mouse = Keyboard(self._display), Mouse(self._display)
+        settle(STILL_SECONDS, 5, self._screen.has_changed)
 
     def check(self) -> None:
         """Raises if the display has gone. Its events are dropped, or they would pile up."""
@@ -64,7 +57,7 @@ class Driver:
                 self._act(action, request)
             finally:
                 self._display.sync()
-            still = ANSWER_SECONDS if action in ("type", "key") else _STILL_SECONDS
+            still = ANSWER_SECONDS if action in ("type", "key") else STILL_SECONDS
             settle(still, _SETTLE_SECONDS, self._stirs)
         picture = screen.picture()
         return text, b"" if [picture] == self._ahead[-1:] else picture
@@ -94,41 +87,19 @@ class Driver:
                 self._use_mouse(action, points, request)
 
     def _use_mouse(self, action: str, path: list[tuple[int, int]], request: dict[str, Any]) -> None:
-        button = _BUTTONS[request.get("button", "left")]
+        mouse, button = self._mouse, BUTTONS[request.get("button", "left")]
         if path:
-            self._move(*path[0])
-        if action == "drag":
-            self._drag(button, path)
-        elif action in ("mouse_down", "mouse_up"):
-            event = X.ButtonPress if action == "mouse_down" else X.ButtonRelease
-            self._button(event, button)
-        elif action in ("click", "scroll"):
-            button = _WHEEL[request["direction"]] if action == "scroll" else button
-            for _ in range(request.get("count", 3 if action == "scroll" else 1)):
-                self._button(X.ButtonPress, button)
-                self._button(X.ButtonRelease, button)
-
-    def _drag(self, button: int, path: list[tuple[int, int]]) -> None:
-        """In steps, as a program takes one jump for a click in the wrong place."""
-        steps = max(1, _DRAG_STEPS // (len(path) - 1))
-        self._button(X.ButtonPress, button)
-        try:
-            for (x, y), (to_x, to_y) in pairwise(path):
-                for step in range(1, steps + 1):
-                    self._display.sync()
-                    settle(0.016, 0.2)
-                    self._move(x + (to_x - x) * step // steps, y + (to_y - y) * step // steps)
-            self._display.sync()
-            settle(_STILL_SECONDS, 0.5)
-        finally:
-            self._button(X.ButtonRelease, button)
-
-    def _button(self, event: int, button: int) -> None:
-        # The window manager drops an event that has the same time as the one before it.
-        fake_input(self._display, event, button, time=_BUTTON_GAP_MS)
-
-    def _move(self, x: int, y: int) -> None:
-        fake_input(self._display, X.MotionNotify, x=x, y=y)
+            mouse.move(*path[0])
+        if action == "click":
+            mouse.click(button, request.get("count", 1))
+        elif action == "scroll":
+            mouse.click(WHEEL[request["direction"]], request.get("count", 3))
+        elif action == "drag":
+            mouse.drag(button, path)
+        elif action == "mouse_down":
+            mouse.press(button)
+        elif action == "mouse_up":
+            mouse.release(button)
 
 
 def _answer(text: str = "", picture: bytes = b"", kind: int = _DONE) -> None:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+STILL_SECONDS = 0.034
+"""Two frames of a program that draws 60 a second."""
 _STEP_SECONDS = 0.008
 _MOST_SLOWDOWN = 10
 
@@ -50,8 +52,11 @@ def _programs() -> list[str]:
 
 def _is_busy(program: str) -> bool:
     with suppress(OSError):  # It has just ended.
-        threads = (_status(f"{program}/task/{each}") for each in os.listdir(f"{program}/task"))
-        return any(status[:1] in (b"R", b"D") for status in threads)
+        threads = [f"{program}/task/{each}" for each in os.listdir(f"{program}/task")]
+        if any(_status(thread)[:1] in (b"R", b"D") for thread in threads):
+            return True
+        # Where the image is on FUSE, one that waits for a file is shown as asleep.
+        return any(_read(f"{thread}/wchan") == b"request_wait_answer" for thread in threads)
     return False
 
 
@@ -62,10 +67,14 @@ def _work_done() -> float:
 
 
 def _status(folder: str) -> bytes:
+    return _read(f"{folder}/stat").rpartition(b") ")[2]
+
+
+def _read(path: str) -> bytes:
     try:  # With no file object, as a browser has over a hundred threads.
-        descriptor = os.open(f"{folder}/stat", os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            return os.read(descriptor, 512).rpartition(b") ")[2]
+            return os.read(descriptor, 512)
         finally:
             os.close(descriptor)
     except OSError:
