@@ -10,6 +10,7 @@ from pydantic import Field
 from geode_sandbox.config.policy import CUSTOM, TOOL_NAMES, Policy
 from geode_sandbox.config.toml_files import Table, validated
 from geode_sandbox.core.errors import UsageError
+from geode_sandbox.core.receipts import BACKGROUND, MCP_START
 from geode_sandbox.tools.calls.locks import ANY_READ, WHOLE_WORKSPACE, Claim
 from geode_sandbox.tools.declared import DeclaredTool
 from geode_sandbox.tools.plan import AGENT_TOOLS, OPERATOR_TOOLS
@@ -20,7 +21,8 @@ Effect = Literal["read", "mutate", "execute", "communicate", "administrative"]
 
 # What every provider takes as a tool's name.
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,63}")
-_RECEIPT_NAMES = ("background", "fork", "rebuild", "network")
+# Receipts and questions that are not those of a tool in a plan. Their readers go by the name.
+_OUR_OTHER_NAMES = (BACKGROUND, MCP_START, "fork", "network", "place_skill", "rebuild", "settle")
 
 
 class Traits(TypedDict, total=False):
@@ -138,7 +140,7 @@ def _check_name(name: object) -> None:
         raise UsageError(
             f"A tool cannot be named {name!r}. Use a letter, then up to 63 letters, digits, _ or -."
         )
-    ours = {*TOOL_NAMES, *AGENT_TOOLS.tools, *OPERATOR_TOOLS.tools, *_RECEIPT_NAMES}
+    ours = {*TOOL_NAMES, *AGENT_TOOLS.tools, *OPERATOR_TOOLS.tools, *_OUR_OTHER_NAMES}
     if name in ours or name.startswith(("mcp__", CUSTOM)):
         raise UsageError(f"The name {name!r} belongs to geode-sandbox. Give your tool another.")
 

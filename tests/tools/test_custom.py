@@ -207,6 +207,7 @@ def silent():
         (lambda: tool(lambda: 1), "Write it with `def`"),
         (lambda: tool("name"), "by keyword"),
         (lambda: program_tool("bash", "d", ["x"]), "belongs to geode-sandbox"),
+        (lambda: program_tool("settle", "d", ["x"]), "belongs to geode-sandbox"),
         (lambda: program_tool("a b", "d", ["x"]), "cannot be named"),
         (lambda: program_tool("a", "d", "x y"), "argv"),
         (lambda: program_tool("a", "d", ["x"], effect="control"), "effect"),
