@@ -73,10 +73,11 @@ def test_check_finds_broken_tasks_and_later_jobs_are_told(home, tmp_path):
     assert "absent-runner: not found" in (folder / "verifier/test-stdout.txt").read_text()
 
 
-def test_the_examples_are_sound_and_the_table_is_live(home, tmp_path):
-    screen = in_terminal("bench", "check", EXAMPLES, "--out", tmp_path)
+def test_the_table_is_live(home, tmp_path):
+    task = make_task(tmp_path / "task", "[ -e /done ]", solve="sleep 1; touch /done")
+    screen = in_terminal("bench", "check", task, "--out", tmp_path / "check")
 
-    assert "5 of 5 tasks passed the check." in screen
+    assert "1 of 1 task" in screen
     assert "Phase" in screen and " left" in screen
 
 

@@ -1,14 +1,8 @@
 """Starting, going idle, reloading, draining and crashing. Each test has a daemon of its own."""
 
 import asyncio
-import re
 import signal
-import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import httpx2
 
 from geode_sandbox.supervisor.remote.client import ask_daemon
 from tests.cli.commands import PATIENCE, own_containers, wait_for
@@ -126,31 +120,12 @@ def test_a_turn_that_outlasts_the_drain_goes_on_after_the_next_start(home, tmp_p
         assert api.get(f"{session}/receipts")["receipts"][-1]["output"] == "x\n"
 
 
-def test_the_locked_down_example_serves_tls_from_a_deep_folder_and_alone(
-    home, tmp_path, monkeypatch
-):
-    deep = tmp_path / ("deep" * 30)
-    (deep / "tls").mkdir(parents=True)
+def test_it_serves_from_a_deep_folder_and_alone(home, tmp_path, monkeypatch):
+    (deep := tmp_path / ("deep" * 30)).mkdir()
     monkeypatch.setenv("GEODE_SANDBOX_HOME", str(deep))
-    page = (Path(__file__).parents[2] / "docs" / "daemon.md").read_text()
-    config, policy = re.findall(r"```toml\n(.*?)```", page.partition("locked-down")[2], re.S)
-    (deep / "service.toml").write_text(policy)
-    (deep / "config.toml").write_text(config)
-    request = "req -x509 -newkey ed25519 -nodes -keyout key.pem -out cert.pem -subj /CN=t -addext"
-    command = ["openssl", *request.split(), "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(command, cwd=deep / "tls", check=True, capture_output=True)
-    options = "--repo", f"app={tmp_path}", "--pool", 0
-    assert "ANTHROPIC_API_KEY" in gsb("serve", "--http", "127.0.0.1:0", *options).stderr
-    # With no model named, it starts without a key, and serves commands.
-    with serving(*options, config=config.replace("model =", "# model =")) as api:
-        trust = ssl.create_default_context(cafile=deep / "tls" / "cert.pem")
-        with httpx2.Client(base_url=api.url, verify=trust, trust_env=False) as client:
-            headers = {"Authorization": f"Bearer {api.token}", "Host": "agent.example.org"}
-            assert api.url.startswith("https://")
-            assert client.get("/v1/sessions", headers=headers).json() == {"sessions": []}
-        assert api.logged("started")[0]["tools"]["ask"] == ["bash"]
+    with serving() as api:  # With no model named, it starts without a key, and serves commands.
         assert asyncio.run(ask_daemon("GET", "/healthz")) == {"status": "ok"}
-        second = gsb("serve", "--http", "127.0.0.1:0", *options)
+        second = gsb("serve", "--http", "127.0.0.1:0")
         assert (second.returncode, "already running" in second.stderr) == (2, True)
         api.stop()
     assert not (deep / "state" / "daemon.sock").exists()

@@ -1,7 +1,9 @@
 """The real command line, asked about a command without running it."""
 
+import re
 import shlex
 import subprocess
+import tomllib
 
 import typer
 
@@ -9,6 +11,7 @@ from geode_sandbox.cli.app import app
 from tests.docs.pages import ROOT, commands
 
 NAMES = ("gsb", "geode-sandbox")
+EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 TOP = typer.main.get_command(app)
 
 
@@ -49,6 +52,7 @@ def cannot_run(text, *, needs):
         for word in (program, *words):
             if word.startswith(("scripts/", "deploy/", "examples/")):
                 assert (ROOT / word).exists(), command
+        assert set(re.findall(r"install .*\[(\w+)\]", command)) <= EXTRAS.keys(), command
         if program in NAMES:
             parsed.append(parse(words))
     return parsed

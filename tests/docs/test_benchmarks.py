@@ -5,7 +5,6 @@ import csv
 import json
 import re
 import shutil
-import tomllib
 
 from geode_sandbox.config.settings import read_settings
 from geode_sandbox.models.replay import read_replay
@@ -19,12 +18,6 @@ from tests.helpers import make_repo
 
 def rewards(job):
     return [json.loads(path.read_text())["reward"] for path in sorted(job.glob("*/trial.json"))]
-
-
-def assert_extras_exist(text):
-    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    (named,) = re.findall(r"pip install .*\[(\w+)\]", text)
-    assert named in extras["optional-dependencies"]
 
 
 @examples("benchmarks.md: --agent oracle")
@@ -114,7 +107,6 @@ def test_the_row_level_security_task(block):
 def test_the_harbor_plug_ins(block):
     """`scripts/try-harbor` runs them."""
     cannot_run(block, needs="Harbor, and so Python 3.12")
-    assert_extras_exist(block)
     source = ast.parse((ROOT / "geode_sandbox/harbor/__init__.py").read_text())
     defined = {each.name for each in ast.walk(source) if isinstance(each, ast.alias)}
     assert set() < set(re.findall(r"geode_sandbox\.harbor:(\w+)", block)) <= defined
@@ -131,7 +123,6 @@ def test_kubernetes(reader, blocks):
     """`scripts/test-kubernetes` runs such commands."""
     config, setting_up, *others, daemon = blocks
     reader.configure(config)
-    assert_extras_exist(setting_up)
     (push,) = cannot_run(setting_up, needs="a cluster and a registry")
     assert push["repository"] == read_settings().kubernetes.registry
     for values in cannot_run("".join(others), needs="a cluster"):

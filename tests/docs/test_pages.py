@@ -11,6 +11,7 @@ from tests.docs.pages import PAGES, ROOT, claimed, commands, examples, fences, i
 OPTION = r"(?<![\w-])--?[a-zA-Z][\w-]*"
 # Options of other programs, where a page names one with no program before it.
 FOREIGN = {
+    "benchmarks.md": {"--checksum", "--keep-git-dir", "--chmod", "--link"},
     "harbor.md": {"--ek", "--ak", "--ae", "--mounts", "--extra-docker-compose"},
     "workspace.md": {"--separate-git-dir"},
     "*": {"--tests"},
@@ -101,7 +102,7 @@ def test_each_link_leads_somewhere_and_each_page_is_in_the_readme():
             if page == "README.md":
                 listed.add(target.name)
     assert not broken
-    assert not PAGES.keys() - listed
+    assert [page for page in PAGES if page not in listed] == []
 
 
 def test_each_file_of_ours_that_the_text_names_exists():

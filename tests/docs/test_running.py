@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+from importlib.metadata import version
 
 import httpx2
 
@@ -56,6 +57,17 @@ def view(reader, command):
 def test_the_readmes_two_scripts(block):
     """`tests/cli/test_run.py` runs the demo."""
     cannot_run(block, needs="to be outside scripts/test, which is running this")
+
+
+@examples("install.md: pipx install")
+def test_the_first_commands_after_an_install(reader, block):
+    """`scripts/try-install` runs pipx."""
+    installs = [each for each in commands(block) if each.startswith("pipx")]
+    cannot_run("\n".join(installs), needs="pipx, and a new environment with every dependency")
+    house = reader.move_house()
+    shown = reader.run("\n".join(each for each in commands(block) if each not in installs))
+    assert f"geode-sandbox {version('geode-sandbox')}" in shown
+    assert "gsb" in (house / ".bashrc").read_text()
 
 
 @examples("README.md: gsb apply")
