@@ -95,7 +95,14 @@ class Wiring:
         self.records, self.watchers, self.backend = parts.records, parts.watchers, parts.backend
         self.policy, self.options, self.redactor = parts.policy, parts.options, parts.redactor
         record, log, journal = self.records.record, self.records.log, parts.journal
-        workshop = Workshop(sandbox, self.policy, parts.settings, journal, self.watchers.emit)
+        workshop = Workshop(
+            sandbox,
+            self.policy,
+            parts.settings,
+            journal,
+            self.watchers.emit,
+            self.options.approval_timeout,
+        )
         room = self.policy.workspace.max_stored - log.blobs.charged_to(record.key)
         self.recorder = Recorder(workshop, Closer(log, tracker, self.redactor, room, parts.traffic))
         self.executor = Executor(

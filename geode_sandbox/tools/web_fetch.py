@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from geode_sandbox.config.policy import Policy
 from geode_sandbox.tools.tool import Order, Word
-from geode_sandbox.tools.web import WebTool, request_for, time_to_ask
+from geode_sandbox.tools.web import WebTool, request_for
 from geode_sandbox.tools.workshop import Workshop
 
 _PART = 8000
@@ -41,6 +41,6 @@ class WebFetch(WebTool):
         return "It needs the network, which is off. `--allow HOST` would permit a host."
 
     def order(self, policy: Policy) -> Order:
-        asking = time_to_ask(policy)
+        asking = self.time_to_ask
         part = {"url": self.url, "offset": self.offset, "size": _PART}
         return Order(request_for(**part, patience=_SILENT_SECONDS + asking), _SECONDS + asking)

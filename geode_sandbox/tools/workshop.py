@@ -23,9 +23,10 @@ class Workshop:
         settings: Settings,
         journal: Journal,
         emit: Observer,
+        approval_timeout: float,
     ) -> None:
         self.sandbox, self.policy, self.settings = sandbox, policy, settings
-        self.journal, self.emit = journal, emit
+        self.journal, self.emit, self.approval_timeout = journal, emit, approval_timeout
         self.closing = AsyncExitStack()
         """Unwound when the session closes, while the container still runs."""
         self._parts: dict[Any, Any] = {}

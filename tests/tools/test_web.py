@@ -1,3 +1,4 @@
+import asyncio
 import gzip
 import json
 import queue
@@ -14,10 +15,11 @@ from geode_sandbox.config.settings import load_settings
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.sandbox.egress.authority import Authority
 from geode_sandbox.supervisor.stored.records import Records
+from geode_sandbox.tools import web_fetch
 from tests.cli.commands import started, wait_for
 from tests.helpers import containers_of, docker, write_replay
 from tests.images import empty
-from tests.supervisor.serving import HOST, Server, contacts, files_holding
+from tests.supervisor.serving import HOST, Server, contacts, files_holding, write_policy
 from tests.tools.calls import in_the_shared_loop
 
 KEY = "brave-key-0123456789"
@@ -262,3 +264,19 @@ def test_a_bad_search_table_is_a_clear_error(home, table, words):
     (home / "config.toml").write_text(f"[search]\n{table}")
     with pytest.raises(UsageError, match=words):
         load_settings()
+
+
+async def test_a_fetch_waits_as_long_as_a_person_may_be_asked(home, monkeypatch):
+    async def slow_yes(question):
+        await asyncio.sleep(0.5)
+        return "once"
+
+    monkeypatch.setattr(web_fetch, "_SILENT_SECONDS", 0)
+    server = Server()
+    policy = write_policy(home, f'[network]\nask = ["{server.entry}"]')
+    options = {"image": empty(), "policy": policy, "approver": slow_yes, "approval_timeout": 900}
+    async with Session.open(**options) as session:
+        assert "hello" in (await session.call("web_fetch", url=server.url)).output
+        call = session._wiring.toolset.known().tools["web_fetch"](url=server.url)
+        assert call.order(load_policy("untrusted")).timeout > 900
+    server.shutdown()
