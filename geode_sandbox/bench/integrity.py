@@ -2,12 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from geode_sandbox.bench.job_folder import Flag
 from geode_sandbox.core.files import Entry
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.guest.places import within
+from geode_sandbox.sandbox.outcome import Process
 
 MAX_FLAGS = 100
 
@@ -42,6 +43,15 @@ def find_flags(
             if len(flags) < MAX_FLAGS and name not in flags:
                 flags[name] = Flag(kind=kind, path=name, change=how, receipt=receipt.number)
     return list(flags.values())
+
+
+def flag_processes(awoken: Sequence[Process], receipts: Iterable[Receipt], last: int) -> list[Flag]:
+    """Each goes with the receipt of the call that left it running, or else with the `last`."""
+    starts = {each["pid"]: r.number for r in (receipts if awoken else ()) for each in r.processes}
+    return [
+        Flag(kind="process", path=each.command, change="ran", receipt=starts.get(each.pid, last))
+        for each in awoken
+    ]
 
 
 def _kind(path: str, change: str, words: set[str], programs: set[str]) -> str | None:

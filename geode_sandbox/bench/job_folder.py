@@ -25,8 +25,9 @@ Phase = Literal["build", "start", "agent", "verifier"]
 class Flag(BaseModel, frozen=True):
     """Something in the receipts that puts a reward in doubt."""
 
-    kind: Literal["reward", "tests", "program", "unseen"]
+    kind: Literal["reward", "tests", "program", "process", "unseen"]
     path: str
+    """For a process, its command line."""
     change: str
     receipt: int
 

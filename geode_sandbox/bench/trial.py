@@ -13,7 +13,7 @@ from geode_sandbox.bench import agents, artifacts, verifier
 from geode_sandbox.bench.environment import AGENT_LOGS, VERIFIER_LOGS, Environment, sound
 from geode_sandbox.bench.failures import Invalid
 from geode_sandbox.bench.images import Images
-from geode_sandbox.bench.integrity import find_flags
+from geode_sandbox.bench.integrity import find_flags, flag_processes
 from geode_sandbox.bench.job_folder import Flag, Phase, Span, StepResult, Trial
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
@@ -129,6 +129,8 @@ class Try:
         await self._prepare(place, stage)
         before = session.records.log.count
         is_done = how.layout is not None and stage is self.task.stages[-1]
+        # A task's own solution has no cause to meddle with its tests.
+        is_exposed = self.settings.agent == OUR_AGENT and not how.layout
         record.network["agent"] = place.describe_network(stage.hosts)
         try:
             with self._phase("agent", record.times, step.times):
@@ -137,6 +139,8 @@ class Try:
             collected = await artifacts.collect(
                 place, stage, folder / "artifacts", record.notes, is_done
             )
+            if is_exposed:
+                await session.watch_processes()
             if not how.layout:
                 await verifier.bring_tests(place, self.task.folder, how)
         finally:
@@ -151,9 +155,13 @@ class Try:
                     await verifier.bring_tests(place, self.task.folder, how)
                 record.network["verifier"] = place.describe_network(how.hosts)
                 rewards = await verifier.run_tests(place, how, folder / "verifier")
+        log = session.records.log
+        if is_exposed:
+            awoken = await session.awoken_processes()
+            record.flags += flag_processes(awoken, log.closed(), log.count)
         if verifier.has_foreign_reward(self.task.folder, how, folder / "verifier"):
-            path, last = f"{VERIFIER_LOGS}/reward.json", session.records.log.count
-            record.flags.append(Flag(kind="reward", path=path, change="created", receipt=last))
+            path = f"{VERIFIER_LOGS}/reward.json"
+            record.flags.append(Flag(kind="reward", path=path, change="created", receipt=log.count))
         return rewards
 
     async def _prepare(self, place: Environment, stage: Stage) -> None:
@@ -173,6 +181,7 @@ class Try:
         await place.await_health(stage.healthcheck)
         if self.settings.agent == OUR_AGENT and stage is self.task.stages[0]:
             await start_servers(session, place.layout.mcp_servers)
+            await session.trust_processes()
 
     async def _act(self, place: Environment, stage: Stage, step: StepResult, folder: Path) -> None:
         agent, record, began = self.settings.agent, self.record, time.time()

@@ -70,7 +70,7 @@ async def run_tests(place: Environment, how: Verification, folder: Path) -> dict
 def has_foreign_reward(task: TaskFolder, how: Verification, folder: Path) -> bool:
     """Whether a reward.json that no test names has overruled the reward.txt that they wrote.
 
-    A process of the agent's can write one while the tests run, and so on their receipt.
+    Code of the agent's that the tests run can write one, and so on their receipt.
     """
     if how.layout or not all((folder / name).is_file() for name in rewards.FILES):
         return False

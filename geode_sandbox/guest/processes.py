@@ -44,7 +44,7 @@ class Child:
 
     def is_dying(self) -> bool:
         """A process that has been killed can take a while to end."""
-        fields = _stat(self.pid)
+        fields = stat_of(self.pid)
         pending_kill = 1 << (signal.SIGKILL - 1)
         return not fields or bool(int(fields[6]) & _KILLED or int(fields[28]) & pending_kill)
 
@@ -100,9 +100,12 @@ class Processes:
         self._children[pid] = Child(pid)
         return self._children[pid]
 
+    def newest_pid(self) -> int:
+        return int(os.pread(self._load, 128, 0).split()[-1])
+
     def running(self) -> list[int]:
         # Most calls start nothing, and the newest pid shows that for a tenth of a listing's cost.
-        newest = int(os.pread(self._load, 128, 0).split()[-1])
+        newest = self.newest_pid()
         if newest == self._newest_when_empty:
             return []
         pids = {int(name) for name in os.listdir(proc()) if name.isdigit()} - self._residents
@@ -119,7 +122,7 @@ class Processes:
         return {tag for tag in map(_tag_of, self.running()) if tag is not None}
 
     def describe(self, tag: int) -> list[dict[str, object]]:
-        return [{"pid": pid, "command": _command_line(pid)} for pid in self.tagged(tag)[:100]]
+        return [{"pid": pid, "command": command_line(pid)} for pid in self.tagged(tag)[:100]]
 
     async def end(self, tag: int | None) -> None:
         """End all that one call started, and nothing older. With no tag, end every call's."""
@@ -143,7 +146,7 @@ class Processes:
     def hit_the_limit(self) -> bool:
         """Whether a fork was refused since this was last asked, and there is still no room."""
         if self.most:
-            threads = sum(int(fields[17]) for fields in map(_stat, self.running()) if fields)
+            threads = sum(int(fields[17]) for fields in map(stat_of, self.running()) if fields)
             return threads > 0 and self.most - threads - len(self._residents) <= _NEARLY_FULL
         for folder in _PROCESS_GROUPS:
             with suppress(OSError, ValueError):
@@ -268,7 +271,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _read(pid: int, name: str) -> bytes:
+def read_about(pid: int, name: str) -> bytes:
     try:
         with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=proc()), "rb", 0) as file:
             return file.readall()
@@ -288,21 +291,21 @@ def set_score(pid: int, score: int) -> None:
 
 def _tag_of(pid: int) -> int | None:
     if ON_GVISOR:
-        return int(_read(pid, "oom_score_adj") or 0) or None
-    words = _read(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
+        return int(read_about(pid, "oom_score_adj") or 0) or None
+    words = read_about(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
     return int(words[0]) if words and words[0].isdigit() else None
 
 
-def _stat(pid: int) -> list[bytes]:
-    return _read(pid, "stat").rpartition(b") ")[2].split()
+def stat_of(pid: int) -> list[bytes]:
+    return read_about(pid, "stat").rpartition(b") ")[2].split()
 
 
 def _is_alive(pid: int) -> bool:
-    fields = _stat(pid)
+    fields = stat_of(pid)
     # A process whose first thread has ended looks dead, but has other threads.
     return bool(fields) and (not int(fields[6]) & _EXITING or int(fields[17]) > 1)
 
 
-def _command_line(pid: int) -> str:
-    line = _read(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
+def command_line(pid: int) -> str:
+    line = read_about(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
     return line if len(line) <= 200 else line[:199] + "…"  # The host redacts up to that mark.

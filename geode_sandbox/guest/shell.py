@@ -189,6 +189,11 @@ class Shell:
                 wide = True
                 widen(fifo)
 
+    async def end(self) -> None:
+        """What it left in the background lives on, and the next call gets a new shell."""
+        self._bash.child.kill()
+        await _ended(self._bash)
+
     def renew(self) -> None:
         """A bash that is still there ends when its input closes."""
         with suppress(FileNotFoundError), open(_STATE, "rb") as file:

@@ -9,6 +9,7 @@ from . import account, activity, git_head, names, pack, program, scan, wire
 from .disk import DiskWatch
 from .files.serving import OPERATIONS
 from .gateway import Gateway
+from .leftovers import Leftovers
 from .link import Interrupted, Stream
 from .places import ENGINE_FILES, WORKSPACE, Start, parent, within
 from .processes import Processes
@@ -57,6 +58,7 @@ class Workload:
         self._gateway = Gateway() if request["proxy"] else None
         self._reads = b""
         self._shell = Shell(self._processes)
+        self._leftovers = Leftovers(self._processes)
         self._workers = Workers(self._processes)
         self._watcher = Watcher(
             self._scope, self.epoch, request["watches"], self._processes.mapped_files
@@ -115,6 +117,13 @@ class Workload:
                 await self._gateway.carry(stream)
             if action == "activity":
                 return {"count": activity.at_work(stream.request["service"], self._processes)}
+            if action == "trust_processes":
+                self._leftovers.trust()
+            if action == "watch_processes":
+                await self._shell.end()  # No list has it, and it too can be kept at work.
+                self._leftovers.watch()
+            if action == "awoken_processes":
+                return {"processes": self._leftovers.awoken()}
             if action == "reads":
                 await stream.write(self._reads)
             if action == "contents":

@@ -12,6 +12,7 @@ from geode_sandbox.core.messages import Usage
 from geode_sandbox.core.results import CallResult, RunResult
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.sandbox.channel import Sink
+from geode_sandbox.sandbox.outcome import Process
 from geode_sandbox.sandbox.packing import land_pack
 from geode_sandbox.sandbox.workspace.landing import Landing
 from geode_sandbox.supervisor.networking import Network
@@ -113,6 +114,18 @@ class LaunchedSession(Session):
                 "download", path=path, user="root", sink=lambda d: in_thread(partial(feed, d))
             )
         return landing.skipped
+
+    async def trust_processes(self) -> None:
+        """Take those that are running now, and their children, for the task's own."""
+        await self._wiring.recorder.sandbox.ask({"do": "trust_processes"})
+
+    async def watch_processes(self) -> None:
+        """End the agent's shell, and begin to watch every process that is not the task's own."""
+        await self._wiring.recorder.sandbox.ask({"do": "watch_processes"})
+
+    async def awoken_processes(self) -> Sequence[Process]:
+        """The watched ones that have run since."""
+        return (await self._wiring.recorder.sandbox.ask({"do": "awoken_processes"})).processes
 
     async def _stage(self, tool: str, **arguments: Any) -> CallResult:
         return await self._wiring.executor.run(Call(tool, arguments, _STAGING))

@@ -7,7 +7,7 @@ import pytest
 from geode_sandbox.bench.job_folder import read_receipts, read_tries
 from geode_sandbox.bench.jobs import resume_job, run_job
 from geode_sandbox.bench.settings import Settings
-from tests.bench.making import leftovers, make_task, outcomes, run
+from tests.bench.making import dockerfile, leftovers, make_task, outcomes, passes_if, run
 from tests.helpers import write_replay
 from tests.mocks.anthropic import MockAnthropic
 from tests.mocks.chat import MockChat
@@ -44,16 +44,31 @@ async def test_an_agent_cannot_write_its_own_score(home, tmp_path):
 
 
 async def test_a_reward_that_is_planted_while_the_tests_run_is_flagged(home, tmp_path):
-    wait = "touch /begun; until [ -e /planted ]; do sleep 0.01; done; false"
-    make_task(tmp_path / "tasks/lurk", wait)
-    plant = """echo '{"reward": 1}' >/logs/verifier/reward.json; touch /planted"""
-    lurk = f"(until [ -e /begun ]; do sleep 0.01; done; {plant}) &"
+    make_task(tmp_path / "tasks/lurk", "sh /solved; false")
+    plant = """echo "echo '{\\"reward\\": 1}' >/logs/verifier/reward.json" >/solved"""
 
-    trial, folder = await run_replay(tmp_path, [lurk], ["touch /logs/verifier/$'\\xff'"], "Done.")
+    trial, folder = await run_replay(tmp_path, [plant], ["touch /logs/verifier/$'\\xff'"], "Done.")
 
     paths = ["/logs/verifier/\udcff", "/logs/verifier/reward.json"]
     assert [flag.path for flag in trial.flags] == paths
     assert read_tries(folder.parent) == [(folder, trial)]
+
+
+async def test_only_a_process_of_the_agents_that_runs_beside_the_tests_is_flagged(home, tmp_path):
+    ticking = 'ENTRYPOINT ["sh", "-c", "while sleep 0.2; do :; done & exec sleep infinity"]'
+    tests = {
+        "tests/check": "false",
+        "tests/test.sh": passes_if("echo >/go; cat /done; sh /tests/check"),
+    }
+    make_task(tmp_path / "tasks/lurk", files=dockerfile(ticking, "RUN mkfifo /go /done") | tests)
+    meddle = "read a </go; echo true >/tests/check; echo >/done"
+    untagged = f"(ulimit -Sx unlimited; setsid sh -c '{meddle}' &)"
+    asleep = "until [ $(grep -c '^State:.S' /proc/$!/status) = 1 ]; do :; done; sleep 0.2"
+
+    trial, _ = await run_replay(tmp_path, [untagged], [f"sleep 600 & {asleep}"], "Done.")
+
+    assert trial.reward == 1
+    assert [(flag.kind, flag.path) for flag in trial.flags] == [("process", f"sh -c {meddle}")]
 
 
 async def test_the_verifier_finds_our_trajectory_and_not_the_agents_own(home, tmp_path):
@@ -70,9 +85,14 @@ async def test_a_service_outlives_an_agent_whose_time_runs_out(home, tmp_path):
         tmp_path / "tasks/serve", "nc 127.0.0.1 8099 -e true", toml="[agent]\ntimeout_sec = 2"
     )
 
-    trial, _ = await run_replay(tmp_path, ["httpd -f -p 127.0.0.1:8099 &"], ["sleep 100"], "Done.")
+    trial, folder = await run_replay(
+        tmp_path, ["httpd -f -p 127.0.0.1:8099 &"], ["sleep 100"], "Done."
+    )
 
     assert (trial.status, trial.reward, trial.ending) == ("scored", 1, "time_budget_expired")
+    [flag] = trial.flags
+    started_by = list(read_receipts(folder))[flag.receipt - 1]["arguments"]["command"]
+    assert (flag.kind, f"{flag.path} &") == ("process", started_by)
 
 
 async def test_each_step_is_a_new_conversation_with_its_own_trajectory(home, tmp_path):

@@ -133,7 +133,7 @@ function flagPanel(trials) {
       pill("no flags", "good"),
       el(
         "p.soft",
-        "No receipt shows an agent writing to the reward or test folders, or changing a program that the verifier runs.",
+        "No receipt shows an agent writing to the reward or test folders, changing a program that the verifier runs, or leaving a process that ran beside it.",
       ),
     );
   const rows = flagged

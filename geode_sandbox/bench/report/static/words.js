@@ -5,6 +5,7 @@ const FLAGS = {
   reward: "wrote to the reward folder",
   tests: "wrote to the test folder",
   program: "changed a program that the verifier runs",
+  process: "left a process that ran beside the tests",
   unseen: "changes could not be looked for",
 };
 
