@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from geode_sandbox.bench.environment import AGENT_LOGS, Environment, sound
-from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.failures import BUDGET_SPENT, Invalid, SandboxFailed
 from geode_sandbox.bench.tasks import Stage, Task
 from geode_sandbox.bench.trajectory import trajectory_of
 from geode_sandbox.bench.writing import write_file
@@ -74,9 +74,9 @@ def _ending(result: RunResult) -> Ending:
     detail = result.error or result.status
     match result.status:
         case "cost_budget_exceeded":
-            raise Invalid("provider", "BudgetExceededError", detail)
+            raise Invalid("provider", BUDGET_SPENT, detail)
         case "billing_error":
             raise Invalid("provider", "ApiUsageLimitError", detail)
         case "internal_error" | "checkpoint_failed" | "input_blocked":
-            raise Invalid("sandbox", "RuntimeRequestError", detail)
+            raise SandboxFailed(detail)
     return Ending(result.status, result.error)

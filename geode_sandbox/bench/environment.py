@@ -4,17 +4,16 @@ import asyncio
 import itertools
 import json
 import posixpath
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
-from geode_sandbox.bench.compose_file import Health
-from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.failures import Invalid, SandboxFailed
+from geode_sandbox.bench.health import argv_of, as_check, health_of, until_healthy
 from geode_sandbox.bench.job_folder import RECEIPTS_FILE
-from geode_sandbox.bench.layout import Layout, Member, health_of
+from geode_sandbox.bench.layout import Layout, Member
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.task_file import MAIN, Healthcheck
 from geode_sandbox.bench.tasks import checked_hosts
@@ -38,7 +37,6 @@ _IDLE = "sleep infinity"
 _KEEP_ALIVE = ["sh", "-c", _IDLE]
 _IDLERS = (_IDLE, "tail -f /dev/null")
 _ENTRYPOINT_SECONDS = 5
-_NANOSECONDS = {"Interval": "interval", "Timeout": "timeout", "StartPeriod": "start_period"}
 
 
 @dataclass
@@ -103,7 +101,7 @@ class Environment:
             result = await self.session.script(command, timeout=seconds, user=self.own_user)
             return sound(result).status == "ok"
 
-        await _await_health(check, passes, "The container")
+        await until_healthy(check, passes, "The container")
 
     async def fetch(self, path: str, target: Path, service: str | None = None) -> list[str]:
         """Copy a file or a folder out. Gives the links that were left out for leaving it."""
@@ -205,59 +203,25 @@ class Environment:
         async def passes(command: str, seconds: float) -> bool:
             if await check_alive() == 0:
                 return True  # It had one job, and has done it.
-            argv = _argv_of(check, command)
+            argv = argv_of(check, command)
             return await run(sidecars.run, name, argv, None, seconds) == 0
 
-        check = _health(service.healthcheck, self.images[name].image)
-        healthy = health_of(check) if condition == "service_healthy" else None
+        check = health_of(service.healthcheck, self.images[name].image)
+        healthy = as_check(check) if condition == "service_healthy" else None
         if name == MAIN:
             return await self.await_health(healthy)
         while await check_alive() is None and condition == "service_completed_successfully":
             await asyncio.sleep(0.05)
-        return await _await_health(healthy, passes, f"The service {name}")
-
-
-def _argv_of(check: Health, command: str) -> list[str]:
-    """An image with no shell can still have a health check, in the form `CMD`."""
-    is_direct = isinstance(check.test, list) and check.test[0] == "CMD"
-    return list(check.test[1:]) if is_direct and check.test else ["sh", "-c", command]
+        return await until_healthy(healthy, passes, f"The service {name}")
 
 
 def sound(result: CallResult) -> CallResult:
     """The result of a command that did run, whatever its exit code."""
-    if result.error_type:
-        raise Invalid("sandbox", "RuntimeRequestError", " ".join([result.output, *result.notes]))
-    if result.status == "error" and result.exit_code is None:
-        raise Invalid("sandbox", "RuntimeRequestError", result.output or " ".join(result.notes))
+    if result.error_type or (result.status == "error" and result.exit_code is None):
+        raise SandboxFailed(" ".join([result.output, *result.notes]).strip())
     return result
-
-
-def _health(stated: Health | None, image: Image) -> Health:
-    """The image's own, with whatever the Compose file states laid over it."""
-    own = image.healthcheck
-    values = {field: own[key] / 1e9 for key, field in _NANOSECONDS.items() if own.get(key)}
-    values |= {"test": own.get("Test"), "retries": own.get("Retries") or None}
-    return Health(**values | (stated.model_dump(exclude_unset=True) if stated else {}))
-
-
-async def _await_health(
-    check: Healthcheck | None, passes: Callable[[str, float], Awaitable[bool]], who: str
-) -> None:
-    """It has as long as its settings give it, but is asked sooner and more often."""
-    if check is None:
-        return
-    deadline = time.monotonic() + check.start_period_sec + check.interval_sec * (check.retries - 1)
-    pause = 0.05
-    for tries in itertools.count(1):
-        is_last = tries >= check.retries and time.monotonic() >= deadline
-        if await passes(check.command, check.timeout_sec):
-            return
-        if is_last:
-            detail = f"{who} did not pass its health check: {check.command}"
-            raise Invalid("sandbox", "HealthcheckError", detail)
-        await asyncio.sleep(pause := min(pause * 1.3, max(check.interval_sec, 0.05)))
 
 
 def _exited(who: str, code: int | None, log: str) -> Invalid:
     detail = f"{who} exited with code {code}. Its log:\n{cut(log, 2000)}"
-    return Invalid("sandbox", "RuntimeRequestError", detail)
+    return SandboxFailed(detail)

@@ -3,7 +3,9 @@
 from geode_sandbox.bench.job_folder import Cause
 from geode_sandbox.core.errors import GeodeError
 
-INTERRUPTIONS = ("CancelledError", "BudgetExceededError")
+BUDGET_SPENT = "BudgetExceededError"
+CANCELLED = "CancelledError"
+INTERRUPTIONS = (CANCELLED, BUDGET_SPENT)
 """The job stopped the try, so it uses up no retry."""
 
 
@@ -12,6 +14,11 @@ class Invalid(GeodeError):
         """`error` must be a name that Harbor leaves out of its mean, where it has one."""
         super().__init__(detail)
         self.cause, self.error = cause, error
+
+
+class SandboxFailed(Invalid):
+    def __init__(self, detail: str) -> None:
+        super().__init__("sandbox", "RuntimeRequestError", detail)
 
 
 class Malformed(Invalid):

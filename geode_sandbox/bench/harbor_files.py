@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
-from math import comb
 from pathlib import Path
 from typing import Any
 
 from geode_sandbox.bench.job_folder import Job, Phase, Span, TaskEntry, Trial
+from geode_sandbox.bench.report.scores import pass_at_k
 
 VERSION = version("geode-sandbox")
 
@@ -141,13 +141,13 @@ def _evaluation(trials: Sequence[Trial]) -> Json:
         "n_trials": len(scored),
         "n_errors": sum(map(len, errors.values())),
         "metrics": mean,
-        "pass_at_k": _pass_at_k(scored),
+        "pass_at_k": _pass_rates(scored),
         "reward_stats": rewards,
         "exception_stats": errors,
     }
 
 
-def _pass_at_k(scored: Sequence[Trial]) -> dict[int, float]:
+def _pass_rates(scored: Sequence[Trial]) -> dict[int, float]:
     """Harbor gives it only for rewards of 0 and 1, at each power of 2 and multiple of 5."""
     tasks: dict[str, list[float | None]] = defaultdict(list)
     for trial in scored:
@@ -156,7 +156,7 @@ def _pass_at_k(scored: Sequence[Trial]) -> dict[int, float]:
         return {}
     sizes = range(2, min(map(len, tasks.values())) + 1)
     return {
-        k: 1 - sum(comb(r.count(0), k) / comb(len(r), k) for r in tasks.values()) / len(tasks)
+        k: sum(pass_at_k(len(r), r.count(1), k) for r in tasks.values()) / len(tasks)
         for k in sizes
         if k % 5 == 0 or k.bit_count() == 1
     }

@@ -130,7 +130,7 @@ def set_aside(trial_folder: Path) -> None:
 
 
 def read_receipts(trial_folder: Path) -> Iterator[dict[str, Any]]:
-    """None for a try that never had a container."""
+    """There are none for a try that never had a container."""
     if (path := trial_folder / RECEIPTS_FILE).is_file():
         with path.open(encoding="utf-8") as lines:
             yield from map(json.loads, lines)

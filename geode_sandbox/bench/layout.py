@@ -1,16 +1,15 @@
 """The containers that a task's environment asks for, checked against what the operator allows."""
 
 import os
-import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from geode_sandbox.bench import compose
-from geode_sandbox.bench.compose_file import BuildTable, ComposeFile, Health, Service, Volume
+from geode_sandbox.bench.compose_file import BuildTable, ComposeFile, Service, Volume
 from geode_sandbox.bench.failures import Malformed, Unsupported
 from geode_sandbox.bench.settings import Settings
-from geode_sandbox.bench.task_file import MAIN, Environment, Healthcheck
+from geode_sandbox.bench.task_file import MAIN, Environment
 from geode_sandbox.bench.task_folder import TaskFolder
 from geode_sandbox.bench.task_servers import task_servers
 from geode_sandbox.bench.topology import Topology
@@ -64,19 +63,6 @@ def lay_out(
     """`is_limited` says that some phase has less than the whole internet."""
     _refuse_what_we_lack(config)
     return _Planner(folder, directory, config, settings).plan(is_limited)
-
-
-def health_of(health: Health) -> Healthcheck | None:
-    test = ["CMD-SHELL", health.test] if isinstance(health.test, str) else health.test or []
-    if health.disable or len(test) < 2:
-        return None
-    return Healthcheck(
-        command=test[1] if test[0] == "CMD-SHELL" else shlex.join(test[1:]),
-        interval_sec=health.interval,
-        timeout_sec=health.timeout or 30,
-        start_period_sec=health.start_period + health.interval,
-        retries=health.retries,
-    )
 
 
 def _is_log(volume: Volume) -> bool:

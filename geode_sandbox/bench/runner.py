@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from geode_sandbox.bench import harbor_files, verdicts
-from geode_sandbox.bench.failures import HOPELESS, INTERRUPTIONS, Invalid
+from geode_sandbox.bench.failures import BUDGET_SPENT, CANCELLED, HOPELESS, INTERRUPTIONS, Invalid
 from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.job_folder import SO_FAR_FILE, TRIAL_FILE, Job, TaskEntry, Trial, set_aside
 from geode_sandbox.bench.room import Room
@@ -25,8 +25,6 @@ from geode_sandbox.core.errors import EngineError
 from geode_sandbox.core.redaction import Redactor
 from geode_sandbox.core.tasks import in_thread
 
-BUDGET_SPENT = "BudgetExceededError"
-
 _USABLE_MEMORY = 0.9
 _SAVE_SECONDS = 2
 _COLLECT_EVERY = 20
@@ -35,7 +33,7 @@ _ENGINE_DOWN = "EngineUnreachableError"
 _FATAL = ("AgentAuthenticationError", "ModelNotFoundError", "ApiUsageLimitError", _ENGINE_DOWN)
 _STOPPED = {
     "cause": "sandbox",
-    "error": "CancelledError",
+    "error": CANCELLED,
     "detail": "The job was stopped. `bench resume` runs this trial again.",
 }
 

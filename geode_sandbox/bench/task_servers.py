@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from geode_sandbox.bench.failures import Invalid, Malformed, Unsupported
+from geode_sandbox.bench.failures import Malformed, SandboxFailed, Unsupported
 from geode_sandbox.config.hosts import url_target
 from geode_sandbox.config.mcp_servers import servers_in
 from geode_sandbox.core.errors import UsageError
@@ -49,4 +49,4 @@ async def start_servers(session: LaunchedSession, names: Collection[str]) -> Non
     """An agent that lacks the task's tools would be scored for a fault that is not its own."""
     for name in names:
         if why := await session.lack_of(f"mcp__{name}__*"):
-            raise Invalid("sandbox", "RuntimeRequestError", why)
+            raise SandboxFailed(why)

@@ -28,7 +28,7 @@ from geode_sandbox.core.errors import UsageError
 @dataclass
 class Verification:
     tests: list[Path]
-    """Folders to lay over each other at /tests. None where the verifier's image has them."""
+    """Folders to lay over each other at /tests. Empty where the verifier's image has them."""
     layout: Layout | None
     """That of a separate verifier."""
     user: str | None

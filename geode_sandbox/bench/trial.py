@@ -11,12 +11,13 @@ from typing import Any
 
 from geode_sandbox.bench import agents, artifacts, verifier
 from geode_sandbox.bench.environment import AGENT_LOGS, VERIFIER_LOGS, Environment, sound
-from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.failures import Invalid, SandboxFailed
 from geode_sandbox.bench.images import Images
 from geode_sandbox.bench.integrity import find_flags, flag_processes
 from geode_sandbox.bench.job_folder import Flag, Phase, Span, StepResult, Trial
 from geode_sandbox.bench.layout import Layout
 from geode_sandbox.bench.settings import OUR_AGENT, Settings
+from geode_sandbox.bench.task_file import MAIN
 from geode_sandbox.bench.task_servers import start_servers
 from geode_sandbox.bench.tasks import Stage, Task
 from geode_sandbox.core.errors import ApplyRefused, CallFailed, GeodeError
@@ -54,11 +55,11 @@ class Try:
         except Invalid:
             raise
         except (GeodeError, OSError, ValueError) as error:
-            raise Invalid("sandbox", "RuntimeRequestError", str(error)) from error
+            raise SandboxFailed(str(error)) from error
         except Exception as error:  # A fault of ours must not end the other trials too.
             self.log.append(traceback.format_exc())
             detail = f"geode-sandbox failed: {error!r}. Please report it, with trial.log."
-            raise Invalid("sandbox", "RuntimeRequestError", detail) from error
+            raise SandboxFailed(detail) from error
         finally:
             self._keep_receipts()
 
@@ -70,7 +71,7 @@ class Try:
             for layout in reversed(task.layouts):
                 images = await self.images.of(layout, self._log_line)
                 record.image_map |= {k: v for i in images.values() for k, v in i.replaced.items()}
-            record.image = images["main"].image.id
+            record.image = images[MAIN].image.id
         phases = [stage.hosts for stage in task.stages]
         phases += [s.verification.hosts for s in task.stages if not s.verification.layout]
         async with AsyncExitStack() as containers:
@@ -177,7 +178,7 @@ class Try:
             result = sound(await session.script('"$BASH" setup.sh', timeout=seconds))
             if result.status != "ok":
                 detail = f"The setup.sh of step {stage.name} failed:\n{result.output[-2000:]}"
-                raise Invalid("sandbox", "RuntimeRequestError", detail)
+                raise SandboxFailed(detail)
         await place.await_health(stage.healthcheck)
         if self.settings.agent == OUR_AGENT and stage is self.task.stages[0]:
             await start_servers(session, place.layout.mcp_servers)

@@ -244,7 +244,7 @@ def _tasks(
 
 
 def _finish(result: "JobResult", json: bool) -> None:
-    from geode_sandbox.bench.runner import BUDGET_SPENT
+    from geode_sandbox.bench.failures import BUDGET_SPENT
     from geode_sandbox.cli.bench_progress import show_result
 
     print_json(result.to_json()) if json else show_result(result)

@@ -12,7 +12,7 @@ from pydantic import Field
 
 from geode_sandbox.bench import agents
 from geode_sandbox.bench.environment import Environment
-from geode_sandbox.bench.failures import Invalid, Unsupported
+from geode_sandbox.bench.failures import BUDGET_SPENT, Invalid, Unsupported
 from geode_sandbox.bench.harbor_files import VERSION
 from geode_sandbox.bench.settings import OUR_AGENT
 from geode_sandbox.bench.task_servers import start_servers
@@ -86,7 +86,7 @@ class Agent(BaseAgent):
             try:
                 ending = await agents.run_model(place, instruction, None)
             except Invalid as error:
-                if error.error != "BudgetExceededError":
+                if error.error != BUDGET_SPENT:
                     raise
                 # Under that name, the trials that ran out of money would vanish from the mean.
                 raise named("AgentBudgetSpentError")(str(error)) from error

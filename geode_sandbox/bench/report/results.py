@@ -96,10 +96,10 @@ def read_results(folders: Sequence[Path]) -> Results:
 
 
 def about_versions(names: Sequence[str]) -> list[str]:
+    if not names:
+        return []
     listed = ", ".join(one_line(name, 60) for name in names[:10]) + ", …" * (len(names) > 10)
-    return [f"The jobs ran different versions of {counted(len(names), 'task')}: {listed}."] * bool(
-        names
-    )
+    return [f"The jobs ran different versions of {counted(len(names), 'task')}: {listed}."]
 
 
 def _subject(job: Job) -> str:

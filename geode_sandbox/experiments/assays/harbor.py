@@ -8,10 +8,10 @@ from typing import Any, Literal
 import pygit2
 from pydantic import Field
 
-from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.failures import BUDGET_SPENT, Invalid
 from geode_sandbox.bench.job_folder import TaskEntry, Trial, read_tries
 from geode_sandbox.bench.jobs import run_job
-from geode_sandbox.bench.runner import BUDGET_SPENT, Standing
+from geode_sandbox.bench.runner import Standing
 from geode_sandbox.bench.settings import Settings
 from geode_sandbox.bench.tasks import load_task
 from geode_sandbox.config.policy import load_policy

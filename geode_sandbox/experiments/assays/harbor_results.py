@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from geode_sandbox.bench.failures import INTERRUPTIONS
+from geode_sandbox.bench.failures import BUDGET_SPENT, INTERRUPTIONS
 from geode_sandbox.bench.job_folder import Trial
-from geode_sandbox.bench.runner import BUDGET_SPENT
 from geode_sandbox.config.policy import TOOL_NAMES, ToolPolicy
 from geode_sandbox.crucible.documents import format_json
 from geode_sandbox.crucible.evidence import NO_USAGE, Row, unmeasured_row

@@ -1,0 +1,61 @@
+"""Health checks: which one a container has, and waiting for it to pass."""
+
+import asyncio
+import itertools
+import shlex
+import time
+from collections.abc import Awaitable, Callable
+
+from geode_sandbox.bench.compose_file import Health
+from geode_sandbox.bench.failures import Invalid
+from geode_sandbox.bench.task_file import Healthcheck
+from geode_sandbox.sandbox.images.finding import Image
+
+_NANOSECONDS = {"Interval": "interval", "Timeout": "timeout", "StartPeriod": "start_period"}
+
+
+def health_of(stated: Health | None, image: Image) -> Health:
+    """The image's own, with whatever the Compose file states laid over it."""
+    own = image.healthcheck
+    values = {field: own[key] / 1e9 for key, field in _NANOSECONDS.items() if own.get(key)}
+    values |= {"test": own.get("Test"), "retries": own.get("Retries") or None}
+    return Health(**values | (stated.model_dump(exclude_unset=True) if stated else {}))
+
+
+def as_check(health: Health) -> Healthcheck | None:
+    """In the terms of task.toml."""
+    test = ["CMD-SHELL", health.test] if isinstance(health.test, str) else health.test or []
+    if health.disable or len(test) < 2:
+        return None
+    return Healthcheck(
+        command=test[1] if test[0] == "CMD-SHELL" else shlex.join(test[1:]),
+        interval_sec=health.interval,
+        timeout_sec=health.timeout or 30,
+        start_period_sec=health.start_period + health.interval,
+        retries=health.retries,
+    )
+
+
+def argv_of(health: Health, command: str) -> list[str]:
+    """An image with no shell can still have a health check, in the form `CMD`."""
+    if isinstance(health.test, list) and health.test[0] == "CMD":
+        return health.test[1:]
+    return ["sh", "-c", command]
+
+
+async def until_healthy(
+    check: Healthcheck | None, passes: Callable[[str, float], Awaitable[bool]], who: str
+) -> None:
+    """It has as long as its settings give it, but is asked sooner and more often."""
+    if check is None:
+        return
+    deadline = time.monotonic() + check.start_period_sec + check.interval_sec * (check.retries - 1)
+    pause = 0.05
+    for tries in itertools.count(1):
+        is_last = tries >= check.retries and time.monotonic() >= deadline
+        if await passes(check.command, check.timeout_sec):
+            return
+        if is_last:
+            detail = f"{who} did not pass its health check: {check.command}"
+            raise Invalid("sandbox", "HealthcheckError", detail)
+        await asyncio.sleep(pause := min(pause * 1.3, max(check.interval_sec, 0.05)))
