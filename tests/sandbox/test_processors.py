@@ -10,7 +10,7 @@ import uuid
 import pytest
 
 from geode_sandbox import Session
-from geode_sandbox.core.errors import EngineError
+from geode_sandbox.core.errors import EngineError, UsageError
 from geode_sandbox.sandbox.docker.engine import connect
 from geode_sandbox.sandbox.images import toolbox
 from geode_sandbox.sandbox.images.finding import find_image, import_image
@@ -72,3 +72,12 @@ def test_a_toolbox_that_was_loaded_from_another_processor_is_named(foreign, monk
     monkeypatch.setattr(toolbox, "built_image", lambda *_: foreign)
     with pytest.raises(EngineError, match=f"is for {OTHER}, and this engine is linux/"):
         toolbox.fill_toolbox(connect(), quiet)
+
+
+def test_an_image_that_is_not_made_for_this_processor_is_named(tmp_path, monkeypatch):
+    said = "no matching manifest for linux/arm64/v8 in the manifest list entries"
+    (tmp_path / "docker").write_text(f"#!/bin/sh\necho {said} >&2; exit 1")
+    (tmp_path / "docker").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(UsageError, match=r"is not made for linux/.*docker pull --platform"):
+        find_image(connect(), "geode-sandbox-test/absent", quiet)
