@@ -180,7 +180,7 @@ def check(
     json: o.Json = False,
     **chosen: Any,
 ) -> None:
-    """Check that each task's solution scores 1 and that doing nothing scores 0.
+    """Check that solutions score 1, and doing nothing scores 0.
 
     It exits 1 if any task fails that.
     """

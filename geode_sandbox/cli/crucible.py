@@ -36,7 +36,7 @@ def init(
     budget: Annotated[float, Option(metavar="USD", help="Stop the campaign at this cost.")] = 100,
     json: o.Json = False,
 ) -> None:
-    """Write a campaign's config, and keep half of the tasks back for the seal."""
+    """Write a campaign's config. Half of the tasks are kept back for the seal."""
     from geode_sandbox.experiments.starter import Wishes, write_starter
 
     wishes = Wishes(tasks, policy, out, campaign, model, base_url, trials, attempts, budget)
@@ -55,7 +55,7 @@ def search(
     backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
-    """Run a campaign: propose changes, measure each against its parent, and keep the winners."""
+    """Propose changes, measure each, and keep those that win."""
     from geode_sandbox.cli.crucible_report import attempt_lines, campaign_lines
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress

@@ -69,7 +69,7 @@ def save(
     desktop: Desktop = False,
     json: o.Json = False,
 ) -> None:
-    """Write them to one file, for `docker load` or a cluster's nodes, if there is no registry."""
+    """Write them to one file. `docker load` or a cluster's nodes then need no registry."""
     from geode_sandbox.sandbox.images.delivery import docker
 
     if os.path.lexists(file) and not file.is_file():
@@ -97,7 +97,7 @@ def push(
     desktop: Desktop = False,
     json: o.Json = False,
 ) -> None:
-    """Push them as REPOSITORY/NAME:HASH, with the logins of `docker login`."""
+    """Push them as REPOSITORY/NAME:HASH. It uses the logins of `docker login`."""
     from geode_sandbox.sandbox.images import delivery
     from geode_sandbox.sandbox.images.finding import IMAGE_NAME
 

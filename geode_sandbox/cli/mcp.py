@@ -33,7 +33,7 @@ def mcp(
     rm: o.Remove = False,
     **chosen: Any,
 ) -> None:
-    """Serve MCP, so that another agent can use ours, or work in our container.
+    """Serve MCP. Another agent can then use ours, or work in our container.
 
     It offers run_agent, query_memory and get_health. Your folder is not touched: review the changes
     with `diff`, and take them with `apply`.

@@ -9,6 +9,7 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
+from geode_sandbox.cli.printing import complain
 from geode_sandbox.core.errors import GeodeError, UsageError
 
 
@@ -192,6 +193,13 @@ def repo_folder(repo: str | None) -> str | Path | None:
     from geode_sandbox.sandbox.workspace.paths import find_work_tree
 
     return find_work_tree(Path.cwd())
+
+
+def repo_for_a_task(repo: str | None) -> str | Path | None:
+    """Someone in a plain folder expects the agent to have its files."""
+    if (folder := repo_folder(repo)) is None:
+        complain("No git repo is here, so the workspace is empty. `--repo .` copies this folder.")
+    return folder
 
 
 def variables(settings: list[str] | None) -> dict[str, str] | None:

@@ -47,7 +47,7 @@ def explain(
     ] = None,
     json: o.Json = False,
 ) -> None:
-    """Show the decision on a call or a connection, and the rule that made it. Nothing runs."""
+    """Show which rule decides a call or a connection. Nothing runs."""
     import asyncio
 
     from geode_sandbox.supervisor.explaining import explain_call, explain_connection

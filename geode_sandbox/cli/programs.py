@@ -3,6 +3,7 @@
 import asyncio
 import codecs
 import os
+import shlex
 import signal
 import sys
 import termios
@@ -23,7 +24,7 @@ from geode_sandbox.guest import wire
 from geode_sandbox.sandbox.channel import Exchange, Sink
 from geode_sandbox.supervisor.session import Session
 
-_TIMED_OUT = 124
+_TIMED_OUT, _NOT_FOUND = 124, 127
 # What a full-screen program leaves behind if it is killed: its own screen and scrolling region,
 # mouse, focus and paste reports, other keys and letters, a hidden cursor, no wrapping and colours.
 _RESET_SCREEN = (
@@ -56,6 +57,8 @@ def run_program(
     elif result.status == "timeout" or sys.stderr.isatty():
         for note in result.notes:
             complain(f"[{name}] {note}")
+    if code == _NOT_FOUND and " " in argv[0]:
+        complain(f"`exec` starts no shell. For one, write: exec -- sh -c {shlex.quote(argv[0])}")
     raise typer.Exit(code)
 
 

@@ -17,7 +17,7 @@ def undo(
     ] = None,
     json: o.Json = False,
 ) -> None:
-    """Put the workspace's files back: by default, to before the last change."""
+    """Put the workspace's files back. By default, to before the last change."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.core.results import CallResult
@@ -55,7 +55,7 @@ def fork(
     id: o.ChosenId = None,
     json: o.Json = False,
 ) -> None:
-    """Start a new session from a copy of this one's conversation and files."""
+    """Start a new session with this one's conversation and files."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.cli.progress import Progress
     from geode_sandbox.sandbox.backend import open_backend

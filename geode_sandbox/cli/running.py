@@ -37,7 +37,7 @@ def run(
     task = read_task(task)
     model, base_url = default_model(chosen.get("model"), chosen.get("base_url"))
     chosen |= {"task": task, "model": model, "base_url": base_url}
-    chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
+    chosen |= {"repo": o.repo_for_a_task(repo), "id": id, "keep": not rm}
     run_turn(open_anywhere, chosen, task, json)
 
 

@@ -32,7 +32,7 @@ def serve(
     ] = None,
     **chosen: Any,
 ) -> None:
-    """Run the daemon: an HTTP API for sessions, which `run` then uses too.
+    """Run the daemon, an HTTP API for sessions. `run` then uses it too.
 
     Its own sessions can only read, until you list more tools. [daemon] in config.toml has the
     other settings. SIGTERM lets running turns end, and then stops it.

@@ -91,7 +91,7 @@ def collect(
     backend: o.Backend = None,
     json: o.Json = False,
 ) -> None:
-    """Remove what is expired or orphaned, but nothing that is open or not yet applied."""
+    """Remove what is expired or orphaned. What is open or not yet applied stays."""
     from geode_sandbox.cli.driving import drive
     from geode_sandbox.supervisor.stored import collecting
 

@@ -23,7 +23,7 @@ def trust(
     policy: o.PolicyName = None,
     json: o.Json = False,
 ) -> None:
-    """Trust a project's config, guides, notes and skills, as they are now."""
+    """Trust a project's present config, guides, notes and skills."""
     if revoke + show_all + dry_run > 1 or (show_all and folder):
         raise UsageError("Give only one of --revoke, --dry-run and --list, and no DIR with --list.")
     if folder == "":

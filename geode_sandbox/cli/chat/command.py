@@ -44,7 +44,7 @@ def chat(
 
     is_new, has_model = session is None and not latest, False
     if is_new:
-        chosen |= {"repo": o.repo_folder(repo), "id": id, "keep": not rm}
+        chosen |= {"repo": o.repo_for_a_task(repo), "id": id, "keep": not rm}
     else:
         given = {"repo": repo, "id": id} | {name: chosen.get(name) for name in o.CONTAINER}
         if fixed := [name.replace("_", "-") for name, value in given.items() if value]:
