@@ -4,11 +4,13 @@ import hashlib
 import json
 import subprocess
 import threading
+import uuid
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL
 from geode_sandbox.sandbox.egress import dialing
 from geode_sandbox.supervisor.options import choose_policy
 from tests import images
@@ -86,12 +88,11 @@ async def test_a_build_downloads_from_the_package_hosts_and_is_lent_no_login(
     files = dockerfile(
         f"ARG TOP={top}\nENV NAME=data",
         "RUN wget -O /run $TOP/data",
-        f"ADD --checksum=sha256:{hashlib.sha256(b'hello').hexdigest()} $TOP/${{NAME}} /in/",
-        "ADD --chmod=751 --chown=7 $TOP/moved /named",
-        "ADD $TOP/repo.git#main:in /repo",
+        f"ADD --checksum=sha256:{hashlib.sha256(b'hello').hexdigest()} $TOP/${{NAME}} /named",
+        "ADD --chown=7 $TOP/moved $TOP/repo.git#main:in /in/",
     )
-    facts = "$(cat /run /in/data /named /repo/a) $(stat -c %a:%u /in/data /named | xargs)"
-    check = f'[ "{facts}" = "hellohellomovedgit 600:0 751:7" ]'
+    facts = "$(cat /run /named /in/moved /in/a) $(stat -c %a:%u /named /in/moved | xargs)"
+    check = f'[ "{facts}" = "hellohellomovedgit 600:0 600:7" ]'
     make_task(tmp_path / "tasks/fetches", check, files=files)
     wrong = dockerfile(f"ADD --checksum=sha256:{'0' * 64} {top}/data /")
     make_task(tmp_path / "tasks/wrong", files=wrong)
@@ -106,6 +107,7 @@ async def test_a_build_downloads_from_the_package_hosts_and_is_lent_no_login(
 
 
 async def test_buildkits_usual_syntax_builds_confined(home, tmp_path):
+    mark = f"run={uuid.uuid4()}"  # So that no earlier run has left this image.
     long = " \\\n".join([f": {'a' * 1000};"] * 70)
     text = f"""# syntax=docker/dockerfile:1
 FROM --platform=$BUILDPLATFORM {images.busybox()}
@@ -125,10 +127,11 @@ END
 COPY <<END /5
 '$WHO'\\$
 END
+LABEL {mark}
 FROM {images.busybox()}
 COPY --link --from=0 /[1-5] /out/
 COPY --chmod=700 tool folder /tools/
-ADD *.txt /out/
+ADD ./*.txt /out/
 """
     files = {f"environment/{name}": "" for name in ("tool", "folder/inner", "a.txt", "b.txt")}
     files |= {"environment/Dockerfile": text, "environment/Dockerfile.dockerignore": "b.txt"}
@@ -140,6 +143,8 @@ ADD *.txt /out/
 
     assert outcomes(trials) == {"usual": 1, "binds": UNBUILT}
     assert "pass --build-network default" in trials["binds"].detail
+    filters = "dangling=true", f"label={BUILT_LABEL}", f"label={mark}"
+    assert docker("images", "-q", *(f"--filter={each}" for each in filters))
     shown = tmp_path / "job" / trials["usual"].name / "verifier/test-stdout.txt"
     assert shown.read_text().split() == [
         *("linux", "shell", "$WHO", "awk", "'ann'$"),

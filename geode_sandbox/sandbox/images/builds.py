@@ -18,7 +18,12 @@ from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL, mark_used
 from geode_sandbox.sandbox.images.build_lock import build_lock
 from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
 from geode_sandbox.sandbox.images.dockerfiles.confining import UNCONFINE, Base, confine
-from geode_sandbox.sandbox.images.dockerfiles.syntax import BuildFailed, Dockerfile, parse
+from geode_sandbox.sandbox.images.dockerfiles.syntax import (
+    BuildFailed,
+    Dockerfile,
+    Instruction,
+    parse,
+)
 from geode_sandbox.sandbox.images.dockerfiles.variables import Variables
 from geode_sandbox.sandbox.images.finding import Image, built_image, find_image, inspect_image
 from geode_sandbox.sandbox.images.programs import ProgramFailed, run_program, stop_if_abandoned
@@ -136,12 +141,13 @@ class Builder:
         return {name: _as_base(self._engine, image) for name, image in self._bases.items()}
 
     def _run(self, file: Dockerfile, network: BuildNetwork) -> None:
-        source, text, env = self._source, str(file), dict(os.environ)
+        source, text, env = self._source, str(_labelled(file)), dict(os.environ)
         arguments = dict(source.arguments)
         if network.proxy:
             env["DOCKER_BUILDKIT"] = "0"
             arguments = {k: v for k, v in self._platform_arguments.items() if k in text} | arguments
         if network.is_confined:
+            arguments.pop("BUILDKIT_SYNTAX", None)  # It does what the `syntax` directive does.
             # No image keeps these. One that is left out would be taken from the user's Docker
             # config, password and all.
             arguments |= {name: (network.proxy or {}).get(name, "") for name in _PROXY_ARGUMENTS}
@@ -198,6 +204,15 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
 def _as_base(engine: Engine, image: Image) -> Base:
     config = engine.api.inspect_image(image.id).get("Config") or {}  # type: ignore[no-untyped-call]
     return Base(image.env, config.get("Shell") or (), config.get("OnBuild") or (), image.platform)
+
+
+def _labelled(file: Dockerfile) -> Dockerfile:
+    """The classic builder leaves an image with no name for each earlier stage. `gc` finds those."""
+    label, instructions = Instruction("LABEL", f"{BUILT_LABEL}=1"), list(file.instructions)
+    starts = [at for at, each in enumerate(instructions) if each.name == "FROM"]
+    for at in reversed(starts[1:]):
+        instructions.insert(at, label)
+    return file._replace(instructions=instructions)
 
 
 def _context(build: Build, spare: Path) -> Path:

@@ -52,6 +52,8 @@ def confine(
     file: Dockerfile, variables: Variables, bases: Mapping[str, Base], tools: str, is_online: bool
 ) -> Dockerfile:
     """`file` is from `replace_bases`. `tools` is an image with sh, Python and git."""
+    for trigger in (each for base in bases.values() for each in base.triggers):
+        _check_trigger(trigger)
     writer = _Writer(file.escape, variables, {**bases, SCRATCH: Base({})}, tools, is_online)
     for each in file.instructions:
         writer.add(each)
@@ -94,8 +96,6 @@ class _Writer:
     def _begin(self, start: Instruction) -> Instruction:
         image, _, self._name = start.text.split()
         base = self._bases[image]
-        for trigger in base.triggers:
-            _check_trigger(trigger)
         # For another platform, the engine would pull an image whose triggers we have not seen.
         wanted = self._variables.outer_word(start.flag("platform") or "")
         if wanted and base.platform and not f"{wanted}/".startswith(f"{base.platform}/"):
@@ -103,7 +103,7 @@ class _Writer:
                 f"Its Dockerfile wants {image} for {one_line(wanted, 80)}, and the one here is for "
                 f"{base.platform}. Pull it with `docker pull --platform`. {UNCONFINE}"
             )
-        self._bases[self._name] = base._replace(env=dict(base.env), triggers=())
+        self._bases[self._name] = base._replace(env=dict(base.env))
         self._variables.begin_stage(self._bases[self._name].env)
         self.earlier += self.stage
         self.stage = []
@@ -132,9 +132,10 @@ class _Writer:
         has_url = any(self._is_url(copy, each) for each in sources)
         if has_url or copy.heredocs or copy.flag("chmod"):
             return self._copy_by_way_of_our_stage(copy)
-        # Whatever the engine makes of its variables, what starts like this is no URL.
-        local = (f"./{each}" for each in sources)
-        return listing(copy.name, *local, destination, flags=copy.flags)
+        if copy.name == "ADD":
+            paths = map(self._variables.word, sources)
+            sources = [gathering.local_source(each, self._escape) for each in paths]
+        return listing(copy.name, *sources, destination, flags=copy.flags)
 
     def _copy_by_way_of_our_stage(self, copy: Instruction) -> Instruction:
         *sources, destination = copy.words

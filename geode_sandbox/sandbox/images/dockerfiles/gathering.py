@@ -60,9 +60,15 @@ def written(name: str, content: str, folder: str) -> Gathered:
 
 
 def copied(path: str, folder: str, copy: Instruction, escape: str) -> Gathered:
-    literal = re.sub(f"""[$"'{re.escape(escape)}]""", lambda found: escape + found[0], path)
+    source = local_source(path, escape)
     flags = tuple(each for each in copy.flags if each.startswith("--from="))
     if re.search(r"[*?[]", path):
-        return listing(copy.name, f"./{literal}", f"{folder}/", flags=flags), f"{folder}/"
-    name = posixpath.basename(posixpath.normpath(f"/{literal}")) or "top"
-    return listing(copy.name, f"./{literal}", f"{folder}/{name}", flags=flags), f"{folder}/*"
+        return listing(copy.name, source, f"{folder}/", flags=flags), f"{folder}/"
+    name = posixpath.basename(posixpath.normpath(f"/{source}")) or "top"
+    return listing(copy.name, source, f"{folder}/{name}", flags=flags), f"{folder}/*"
+
+
+def local_source(path: str, escape: str) -> str:
+    """What starts with `./` is no URL. After a second such start, no wildcard would match."""
+    literal = re.sub(f"""[$"'{re.escape(escape)}]""", lambda found: escape + found[0], path)
+    return re.sub(r"^(?:\.?/)*", "./", literal)
