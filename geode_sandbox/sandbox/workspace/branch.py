@@ -1,18 +1,20 @@
 """Committing a session's changes to a new branch, with the user's checkout left as it is."""
 
 import hashlib
+import io
 import os
 import stat
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import pygit2
 from pygit2.enums import FileMode
 
 from geode_sandbox.core.errors import ApplyRefused, UsageError
-from geode_sandbox.core.files import Change, Entry
+from geode_sandbox.core.files import MAX_STORED_FILE, Change, Entry
 from geode_sandbox.sandbox.workspace.patch import git_mode
 from geode_sandbox.sandbox.workspace.paths import (
     Folders,
@@ -29,10 +31,7 @@ from geode_sandbox.sandbox.workspace.refusals import (
     same_content,
     unsafe_paths,
 )
-from geode_sandbox.sandbox.workspace.repository import (
-    UnusableRepo,
-    open_repo,
-)
+from geode_sandbox.sandbox.workspace.repository import UnusableRepo, open_repo
 from geode_sandbox.sandbox.workspace.transaction import set_owner
 
 
@@ -82,31 +81,26 @@ def _new_reference(git: pygit2.Repository, name: str) -> str:
 
 
 class _Draft:
-    """HEAD's files, in an index that exists only in memory."""
+    """The next commit. Of HEAD, it looks only at the folders that the changes are in."""
 
     def __init__(self, git: pygit2.Repository, top: Path, root: Path) -> None:
         self._git = git
         self._root, self._folders = root, Folders(root)
         self._lead = "" if root == top else root.relative_to(top).as_posix() + "/"
         self._head = None if git.head_is_unborn else git.head.peel(pygit2.Commit)
-        self._index = pygit2.Index()
-        if self._head:
-            self._index.read_tree(self._head.tree)
-        self._files = {str(entry.path): entry for entry in self._index}
+        self._listing = cache(self._list)
+        self._is_other_repo = cache(self._is_repo)
 
     def problems(self, changes: Sequence[Change]) -> dict[str, str]:
         problems = unsafe_paths(self._root, changes)
         changed = {self._lead + relative(change.path) for change in changes}
-        kept = self._files.keys() - changed
-        kept_folders = {folder for path in kept for folder in parents(path)}
         for change in changes:
             path = relative(change.path)
-            full = self._lead + path
             if path in problems:
                 continue
-            if self._is_in_other_repo(path):
+            if self._is_submodule(path) or any(map(self._is_other_repo, parents(path))):
                 problems[path] = "is in a submodule or a nested repository"
-            elif change.after and (full in kept_folders or not kept.isdisjoint(parents(full))):
+            elif change.after and not changed.issuperset(self._in_the_way(self._lead + path)):
                 problems[path] = "clashes with a file, a symlink or a folder in HEAD"
             elif self._conflicts(path, change):
                 problems[path] = "is not in HEAD, nor in your folder, as the session found it"
@@ -115,54 +109,85 @@ class _Draft:
     def commit(
         self, changes: Sequence[Change], copy_content: CopyContent, message: str
     ) -> pygit2.Oid:
+        index = pygit2.Index()
+        if self._head:
+            index.read_tree(self._head.tree)
         for change in changes:
-            if (path := self._lead + relative(change.path)) in self._files:
-                self._index.remove(path)
+            if self._file(path := self._lead + relative(change.path)) is not None:
+                index.remove(path)
         for change in changes:
             if after := change.after:
                 path = self._lead + relative(change.path)
                 blob = self._store(change, after, copy_content)
-                self._index.add(pygit2.IndexEntry(path, blob, self._mode(path, change, after)))
-        tree = self._index.write_tree(self._git)
+                index.add(pygit2.IndexEntry(path, blob, self._mode(path, change, after)))
+        tree = index.write_tree(self._git)
         author = self._author()
         parent_ids = [self._head.id] if self._head else []
         text = message.rstrip("\n") + "\n"
         return self._git.create_commit(None, author, author, text, tree, parent_ids)
 
-    def _is_in_other_repo(self, path: str) -> bool:
-        entries = (self._files.get(self._lead + name) for name in (*parents(path), path))
-        return any(entry and entry.mode == FileMode.COMMIT for entry in entries) or any(
-            is_work_tree(self._root / folder) and not (self._root / folder).is_symlink()
-            for folder in parents(path)
-        )
+    def _list(self, folder: str) -> dict[str, pygit2.Object]:
+        """What HEAD has in a folder, by whole path."""
+        if folder:
+            tree = self._listing(os.path.dirname(folder)).get(folder)
+        else:
+            tree = self._head.tree if self._head else None
+        entries = tree if isinstance(tree, pygit2.Tree) else ()
+        return {os.path.join(folder, os.fsdecode(each.raw_name or b"")): each for each in entries}
+
+    def _file(self, path: str) -> pygit2.Object | None:
+        """HEAD's file, symlink or submodule at a path."""
+        entry = self._listing(os.path.dirname(path)).get(path)
+        return None if isinstance(entry, pygit2.Tree) else entry
+
+    def _in_the_way(self, path: str) -> Iterator[str]:
+        """HEAD's files above a path, at it and below it."""
+        yield from (folder for folder in parents(path) if self._file(folder) is not None)
+        pending = [path]
+        while pending:
+            if self._file(name := pending.pop()) is None:
+                pending += self._listing(name)
+            else:
+                yield name
+
+    def _is_submodule(self, path: str) -> bool:
+        entry = self._file(self._lead + path)
+        return entry is not None and entry.filemode == FileMode.COMMIT
+
+    def _is_repo(self, folder: str) -> bool:
+        here = self._root / folder
+        return self._is_submodule(folder) or (is_work_tree(here) and not here.is_symlink())
 
     def _conflicts(self, path: str, change: Change) -> bool:
         def is_known(entry: Entry | None) -> bool:
             return same_content(entry, change.before) or same_content(entry, change.after)
 
         # Where HEAD differs but the folder does not, the session began from uncommitted work.
-        return not is_known(self._committed(path)) and not is_known(host_entry(self._folders, path))
+        return not is_known(host_entry(self._folders, path)) and not is_known(self._committed(path))
 
     def _committed(self, path: str) -> Entry | None:
-        entry = self._files.get(self._lead + path)
+        entry = self._file(self._lead + path)
         if entry is None:
             return None
         content = self._git[entry.id].read_raw()
-        if entry.mode == FileMode.LINK:
+        if entry.filemode == FileMode.LINK:
             return Entry(stat.S_IFLNK, target=os.fsdecode(content))
         return Entry(stat.S_IFREG, digest=hashlib.sha256(content).hexdigest())
 
     def _mode(self, path: str, change: Change, after: Entry) -> FileMode:
         """HEAD's run bit, unless the session changed it. Some disks show every file as runnable."""
-        entry = self._files.get(path)
+        entry = self._file(path)
         unchanged = change.before and after.is_file and git_mode(change.before) == git_mode(after)
-        if unchanged and entry and entry.mode != FileMode.LINK:
-            return entry.mode
+        if unchanged and entry is not None and entry.filemode != FileMode.LINK:
+            return FileMode(entry.filemode)
         return FileMode(git_mode(after))
 
     def _store(self, change: Change, after: Entry, copy_content: CopyContent) -> pygit2.Oid:
         if after.is_link:
             return self._git.create_blob(os.fsencode(after.target))
+        if after.size <= MAX_STORED_FILE:
+            copy_verified(change, copy_content, content := io.BytesIO())
+            return self._git.create_blob(content.getvalue())
         with tempfile.NamedTemporaryFile() as file:
             copy_verified(change, copy_content, file)
             return self._git.create_blob_fromdisk(file.name)

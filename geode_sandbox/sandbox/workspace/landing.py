@@ -6,7 +6,7 @@ import shutil
 import stat
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
 from typing import IO, TYPE_CHECKING, Self
@@ -17,8 +17,8 @@ from geode_sandbox.sandbox.workspace.paths import (
     link_stays_inside,
     mode_at,
     parents,
+    spare_beside,
     stays_inside,
-    temporary_name,
 )
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Landing:
             reached = Path(os.path.realpath((self.destination / rel).parent / target))
             if reached.is_relative_to(os.path.realpath(self.destination)):
                 with self._replacing(rel) as temporary:
-                    temporary.symlink_to(target)
+                    os.symlink(target, temporary)
                 return
         self.skip(rel)
 
@@ -114,6 +114,8 @@ class Landing:
                 "Copy the files that you need one by one."
             )
         self._count(entries=1)
+        if rel and rel.rpartition("/")[0] in self._folders:
+            return not self._is_host_git(rel)
         if self._is_host_git(""):
             return False
         if not self._folders:
@@ -151,22 +153,24 @@ class Landing:
         self._folders.add(rel)
 
     @contextmanager
-    def _replacing(self, rel: str) -> Iterator[Path]:
+    def _replacing(self, rel: str) -> Iterator[str]:
         """A spare name to build an entry under. The rename replaces a symlink, not its target."""
-        path = self.destination / rel
+        path = f"{self.destination}/{rel}" if rel else str(self.destination)
         found = mode_at(path)
         if found and not (stat.S_ISREG(found) or stat.S_ISLNK(found)):
             kind = "a folder" if stat.S_ISDIR(found) else "a special file"
             raise ApplyRefused(
-                f"{str(path)!r} is {kind}, and a file would replace it. "
+                f"{path!r} is {kind}, and a file would replace it. "
                 "Remove it, or choose another destination."
             )
-        temporary = path.with_name(temporary_name())
+        temporary = spare_beside(path)
         try:
             yield temporary
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+            os.replace(temporary, path)
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.unlink(temporary)
+            raise
 
     def _count(self, *, entries: int = 0, size: int = 0) -> None:
         self._entries += entries

@@ -101,6 +101,11 @@ def temporary_name() -> str:
     return f".geode-{secrets.token_hex(8)}"
 
 
+def spare_beside(path: str) -> str:
+    """An unused name in the same folder."""
+    return path[: path.rfind("/") + 1] + temporary_name()
+
+
 def find_work_tree(start: Path) -> Path | None:
     """The nearest folder, at or above `start`, that has a `.git`."""
     start = start.resolve()

@@ -19,8 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from geode_sandbox.core.disk import sync
-from geode_sandbox.sandbox.workspace.paths import Folders, mode_at, parents, temporary_name
+from geode_sandbox.sandbox.workspace.paths import Folders, mode_at, parents, spare_beside
 
 # Its input ends when we do, however that comes about. It starts Python only if there is work left.
 _GUARD = 'read -r _; test -s "$1" && exec "$0" -P -m "$2" "$1"'
@@ -65,9 +64,9 @@ class Transaction:
     def plan(self, removed: Iterable[str], placed: Iterable[str]) -> dict[str, str]:
         """For each path to be placed, gives the absolute one under which to build its content."""
         folders = Folders(self.root)
-        self._asides = {path: _beside(path) for path in removed}
+        self._asides = {path: spare_beside(path) for path in removed}
         # In the nearest folder that exists, and so on the file system of its final place.
-        self._spares = {path: _beside(folders.obstacle(path) or path) for path in placed}
+        self._spares = {path: spare_beside(folders.obstacle(path) or path) for path in placed}
         needed = {folder for path in self._spares for folder in parents(path)}
         new = [folder for folder in needed if not folders.is_real(folder)]
         self._record(root=str(self.root), asides=self._asides, spares=self._spares, folders=new)
@@ -167,10 +166,6 @@ def _remove_empty(root: str, folders: Iterable[str]) -> None:
         with suppress(OSError):
             if now.is_real(folder):
                 os.rmdir(f"{root}/{folder}")
-
-
-def _beside(path: str) -> str:
-    return os.path.join(os.path.dirname(path), temporary_name())
 
 
 def _stamp(path: str) -> list[int]:
