@@ -16,7 +16,7 @@ from geode_sandbox.store.surveys import remove_unused_surveys
 from geode_sandbox.supervisor import lifecycle
 from geode_sandbox.supervisor.options import choose_options
 from geode_sandbox.supervisor.starting.clones import remove_abandoned_clones
-from geode_sandbox.supervisor.stored.housekeeping import forget, remove_copies
+from geode_sandbox.supervisor.stored.housekeeping import remove_copies, remove_records
 from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.supervisor.watchers import Watchers
 from geode_sandbox.tools.receipts.closer import give_up
@@ -139,7 +139,7 @@ async def _retire(
             give_up(records.log, receipt)
         is_half_forked = latest.forked_from and not latest.epoch
         if is_half_forked or (expired and not records.unapplied() and not records.log.unsettled):
-            forget(records)
+            remove_records(records)
             collected.sessions.append(name)
         elif records.record.container or records.record.is_open:
             records.update(container="", is_open=False, used=False)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.sandbox.backend import Backend, open_backend
+from geode_sandbox.store.blobs import Blobs
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import remove_journals
 from geode_sandbox.store.sessions import SessionLock, Sessions
@@ -27,12 +28,16 @@ def remove(names: list[str]) -> list[str]:
 
 async def _remove(state: StateFolder, found: list[Records]) -> None:
     backends = {name: open_backend(name) for name in {r.record.backend for r in found}}
-    for records in found:
-        record, backend = records.record, backends[records.record.backend]
-        with SessionLock(state, record.id):
-            if record.container or record.is_open or backend.keeps_containers:
-                await backend.remove_containers(state.owner, record.id)
-            forget(records)
+    released: set[bytes] = set()
+    try:
+        for records in found:
+            record, backend = records.record, backends[records.record.backend]
+            with SessionLock(state, record.id):
+                if record.container or record.is_open or backend.keeps_containers:
+                    await backend.remove_containers(state.owner, record.id)
+                released |= remove_records(records)
+    finally:
+        Blobs(state).remove_unheld(released)
     for backend in backends.values():
         await remove_copies(backend, state)
 
@@ -48,13 +53,18 @@ async def remove_copies(backend: Backend, state: StateFolder) -> int:
 
 def forget(records: Records) -> None:
     """Delete a session's records, and the content that no other session holds."""
+    records.log.blobs.remove_unheld(remove_records(records))
+
+
+def remove_records(records: Records) -> set[bytes]:
+    """Gives the content that the session held. Freeing it takes a look at every other session."""
     record, state, blobs = records.record, records.state, records.log.blobs
     held = blobs.held_by(record.key)
     Checkpoints(state, record.id).remove()
     remove_journals(state, record.id)
     Sessions(state).remove(record)
     blobs.remove_unfinished(record.key)
-    blobs.remove_unheld(held)
+    return held
 
 
 def settle(name: str, number: int, applied: bool) -> tuple[str, Receipt]:
