@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from itertools import islice
 
 from .. import wire
 from .job import Job, Refusal, open_regular
@@ -41,25 +42,21 @@ def replace(text: str, old: str, new: str, every: bool) -> tuple[str, int]:
         pattern = re.escape(old)
     else:
         pattern = r"\r?\n".join(map(re.escape, re.split(r"(?<!\r)\n", old)))
-    matches = list(re.finditer(pattern, text))
-    if not matches:
+    regex = re.compile(pattern)
+    if not (first := regex.search(text)):
         raise Refusal(f"The old text was not found, and nothing was changed.{_nearest(text, old)}")
     # The LF of a matched CRLF is not the start of a second match.
-    step = 2 if old.startswith("\n") and matches[0][0].startswith("\r") else 1
-    overlapping = re.compile(pattern).search(text, matches[0].start() + step)
-    if not every and (len(matches) > 1 or overlapping):
-        lines = ", ".join(str(text.count("\n", 0, match.start()) + 1) for match in matches[:10])
+    step = 2 if old.startswith("\n") and first[0].startswith("\r") else 1
+    if not every and regex.search(text, first.start() + step):
+        count = max(2, sum(1 for _ in regex.finditer(text)))
+        starts = (match.start() for match in islice(regex.finditer(text), 10))
+        lines = ", ".join(str(text.count("\n", 0, start) + 1) for start in starts)
         raise Refusal(
-            f"The old text was found {max(2, len(matches))} times (from line {lines}), and nothing "
+            f"The old text was found {count} times (from line {lines}), and nothing "
             "was changed. Add nearby text to make it unique, or set all to replace every one."
         )
     adapts = "\n" in new and "\r\n" in text
-    pieces: list[str] = []
-    end = 0
-    for match in matches:
-        pieces += text[end : match.start()], _with_local_endings(new, match) if adapts else new
-        end = match.end()
-    return "".join(pieces) + text[end:], len(matches)
+    return regex.subn(lambda match: _with_local_endings(new, match) if adapts else new, text)
 
 
 def _with_local_endings(new: str, match: re.Match[str]) -> str:

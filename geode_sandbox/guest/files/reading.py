@@ -9,6 +9,7 @@ from . import pictures
 from .job import Job, Refusal, open_regular
 
 _IMAGES = {b"\x89PNG\r\n\x1a\n": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+_BLOCK = 2**16
 _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -36,10 +37,17 @@ def read(job: Job) -> wire.Fields:
         return _lines(text, job.request["offset"], job.request["limit"], job.request["max_text"])
 
 
+def _skip(text: io.TextIOBase, lines: int) -> int:
+    """Gives how many there were to skip."""
+    left, last = lines, "\n"
+    # So few characters cannot hold too many line ends.
+    while left and (piece := text.read(min(left - 1, _BLOCK)) + text.readline(_BLOCK)):
+        left, last = left - piece.count("\n"), piece[-1]
+    return lines - left + (last != "\n")
+
+
 def _lines(text: io.TextIOBase, offset: int, limit: int, room: int) -> wire.Fields:
-    skipped = 0
-    while skipped < offset - 1 and (piece := text.readline(wire.MAX_FRAME)):
-        skipped += piece.endswith("\n") or len(piece) < wire.MAX_FRAME
+    skipped = _skip(text, max(offset - 1, 0))
     lines: list[str] = []
     clipped = more = False
     while line := text.readline(room + 1):
