@@ -33,6 +33,8 @@ _ROW = re.compile(
     r"(?P<name>[^\0]*)\0(?P<rest>.*)\n"
 )
 _OPTIONS = [
+    # More lines than can be shown. ripgrep holds all of a file's matches in memory.
+    f"--max-count={MAX_OUTPUT // 4}",
     "--no-ignore-messages",
     *("--no-config", "--hidden", "--no-require-git", "--crlf", "--line-number", "--with-filename"),
     *("--null", "--max-columns=200", "--max-columns-preview", "--no-heading", "--color=never"),
