@@ -4,12 +4,12 @@ import os
 import re
 import stat
 from collections.abc import Callable, Sequence
-from typing import IO, NamedTuple
+from typing import IO
 
 import pygit2
 from pygit2.enums import DiffOption
 
-from geode_sandbox.core.files import MAX_STORED_FILE, Change, Entry
+from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.sandbox.workspace.paths import relative
 
 Content = Callable[[str], bytes]
@@ -21,14 +21,6 @@ _BODY = re.compile(rb"^(?:@@ |GIT binary patch\n)", re.MULTILINE)
 _NO_OBJECT = "0" * 40
 
 
-class LineCount(NamedTuple):
-    path: str
-    """Relative to the workspace."""
-    added: int
-    removed: int
-    binary: bool
-
-
 def git_mode(entry: Entry) -> int:
     """The mode as git records it: a symlink, or a file with or without its run bit."""
     if entry.is_link:
@@ -36,32 +28,24 @@ def git_mode(entry: Entry) -> int:
     return stat.S_IFREG | (0o755 if entry.mode & stat.S_IXUSR else 0o644)
 
 
-def write_patch(changes: Sequence[Change], content: Content, out: IO[bytes]) -> list[str]:
-    """Write a patch for `git apply`. Gives the relative paths left out as too large."""
-    too_large = []
+def write_patch(changes: Sequence[Change], content: Content, out: IO[bytes]) -> None:
+    """Write a patch for `git apply`."""
     for change in _visible(changes):
         path, before, after = relative(change.path), change.before, change.after
-        if _is_too_large(change):
-            too_large.append(path)
-        elif before and after and before.is_link != after.is_link:
+        if before and after and before.is_link != after.is_link:
             _write_file(path, before, None, content, out)
             _write_file(path, None, after, content, out)
         else:
             _write_file(path, before, after, content, out)
-    return too_large
 
 
-def count_lines(changes: Sequence[Change], content: Content) -> list[LineCount]:
-    """Lines added and removed in each file. One too large to compare counts as binary."""
-    counts = []
-    for change in _visible(changes):
-        added, removed, binary = 0, 0, True
-        if not _is_too_large(change):
-            old, new = _bytes(change.before, content), _bytes(change.after, content)
-            patch = pygit2.Patch.create_from(old, new, context_lines=0)
-            _, added, removed = patch.line_stats
-            binary = bool(patch.delta.is_binary)
-        counts.append(LineCount(relative(change.path), added, removed, binary))
+def count_lines(changes: Sequence[Change], content: Content) -> dict[str, tuple[int, int]]:
+    """The lines added and removed at each path."""
+    counts = {}
+    for path, before, after in _visible(changes):
+        old, new = _bytes(before, content), _bytes(after, content)
+        _, added, removed = pygit2.Patch.create_from(old, new, context_lines=0).line_stats
+        counts[path] = added, removed
     return counts
 
 
@@ -73,10 +57,6 @@ def _visible(changes: Sequence[Change]) -> list[Change]:
 
     differing = (change for change in changes if state(change.before) != state(change.after))
     return sorted(differing, key=lambda change: os.fsencode(change.path))
-
-
-def _is_too_large(change: Change) -> bool:
-    return any(entry and entry.size > MAX_STORED_FILE for entry in (change.before, change.after))
 
 
 def _bytes(entry: Entry | None, content: Content) -> bytes:

@@ -90,8 +90,7 @@ class Records:
         from geode_sandbox.sandbox.workspace.patch import count_lines
 
         small = [c for c in changes if all(not e or e.size < 2**20 for e in (c.before, c.after))]
-        counts = count_lines(list(filter(is_stored, small)), self.log.blobs.read)
-        return {f"{WORKSPACE}/{each.path}": (each.added, each.removed) for each in counts}
+        return count_lines(list(filter(is_stored, small)), self.log.blobs.read)
 
     def describe(self) -> dict[str, Any]:
         return _describe(self.state, self.record, self.log.count)

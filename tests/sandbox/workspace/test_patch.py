@@ -4,8 +4,8 @@ import stat
 
 from hypothesis import example, given
 
-from geode_sandbox.core.files import MAX_STORED_FILE, Change, Entry
-from geode_sandbox.sandbox.workspace.patch import LineCount, count_lines, write_patch
+from geode_sandbox.core.files import Change, Entry
+from geode_sandbox.sandbox.workspace.patch import count_lines, write_patch
 from tests.sandbox.workspace.trees import (
     Edit,
     Link,
@@ -23,7 +23,7 @@ NOISE = random.Random(0).randbytes(70_000)
 
 def patch_of(edit):
     out = io.BytesIO()
-    assert write_patch(edit.changes, edit.content, out) == []
+    write_patch(edit.changes, edit.content, out)
     return out.getvalue()
 
 
@@ -55,16 +55,11 @@ def test_an_ordinary_patch_is_the_one_that_git_writes(repo):
     assert patch_of(Edit(before, after)).decode() == expected
 
 
-def test_a_file_too_large_to_store_is_named_and_a_private_mode_is_passed_over():
-    small = Entry(stat.S_IFREG | 0o644, 1, digest="1")
-    changes = [
-        Change("/workspace/big", small._replace(size=MAX_STORED_FILE + 1, digest="2"), small),
-        Change("/workspace/private", small, small._replace(mode=stat.S_IFREG | 0o600)),
-    ]
-    out = io.BytesIO()
-    assert write_patch(changes, {}.__getitem__, out) == ["big"]
-    assert out.getvalue() == b""
-    assert count_lines(changes, {}.__getitem__) == [LineCount("big", 0, 0, True)]
+def test_a_private_mode_is_passed_over():
+    file = Entry(stat.S_IFREG | 0o644, 1, digest="1")
+    changes = [Change("/workspace/private", file, file._replace(mode=stat.S_IFREG | 0o600))]
+    write_patch(changes, {}.__getitem__, out := io.BytesIO())
+    assert (out.getvalue(), count_lines(changes, {}.__getitem__)) == (b"", {})
 
 
 def test_lines_are_counted():
@@ -72,10 +67,5 @@ def test_lines_are_counted():
         {"a": b"1\n2\n3\n", "gone": b"1\n", "run": b"1\n"},
         {"a": b"1\nx\ny\n3\n", "bin": b"\0", "empty": b"", "run": Program(b"1\n")},
     )
-    assert count_lines(edit.changes, edit.content) == [
-        ("a", 2, 1, False),
-        ("bin", 0, 0, True),
-        ("empty", 0, 0, False),
-        ("gone", 0, 1, False),
-        ("run", 0, 0, False),
-    ]
+    counts = {"a": (2, 1), "bin": (0, 0), "empty": (0, 0), "gone": (0, 1), "run": (0, 0)}
+    assert count_lines(edit.changes, edit.content) == {f"/workspace/{n}": counts[n] for n in counts}
