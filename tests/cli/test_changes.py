@@ -155,3 +155,16 @@ def test_with_the_container_removed_apply_works_and_cp_says_why_it_cannot(repo, 
     assert texts(repo) == {"a": "agent\n"}
     done = gsb("cp", ":a", tmp_path / "out")
     assert done.returncode == 2 and "has been removed" in done.stderr
+
+
+def test_what_git_takes_its_hooks_from_is_held_back(tmp_path):
+    repo = make_repo(tmp_path / "repo", {"check.sh": "true\n", "my [hooks]/README": "x\n"})
+    git(repo, "config", "core.hooksPath", "my [hooks]")
+    (repo / "my [hooks]/pre-push").symlink_to("../check.sh")
+    work(repo, "echo x | tee a check.sh 'my [hooks]/pre-commit'")
+    result = json_of("apply")
+    assert (result["applied"], result["held_back"]) == (
+        ["a"],
+        ["check.sh", "my [hooks]/pre-commit"],
+    )
+    assert json_of("apply", "--only", "my [hooks]")["applied"] == ["my [hooks]/pre-commit"]

@@ -19,6 +19,7 @@ from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.images.programs import stop_if_abandoned
 from geode_sandbox.sandbox.workspace import source
 from geode_sandbox.sandbox.workspace.paths import git_config_files
+from geode_sandbox.sandbox.workspace.repository import setting
 
 # A cancel is noticed only when data arrives, so a silent server must not be waited on for ever.
 SILENCE_SECONDS = 60
@@ -118,14 +119,10 @@ def _fetch(url: str, git_folder: Path, callbacks: _Fetching) -> None:
     shutil.rmtree(git_folder / "logs", ignore_errors=True)  # They name the URL too.
 
 
-def _authority_file() -> str | None:
+def _authority_file() -> str:
     """The one that git is told to trust, beside the system's."""
-    if path := os.environ.get("GIT_SSL_CAINFO"):
-        return path
-    for file in reversed(git_config_files()):
-        if file.is_file() and "http.sslCAInfo" in (config := pygit2.Config(str(file))):
-            return os.path.expanduser(config["http.sslCAInfo"] or "")
-    return None
+    chosen = os.environ.get("GIT_SSL_CAINFO") or setting("http.sslCAInfo", git_config_files())
+    return os.path.expanduser(chosen or "")
 
 
 class _Writing(pygit2.CheckoutCallbacks):

@@ -75,6 +75,11 @@ class Patterns:
         return False
 
 
+def literally(path: str) -> str:
+    """The line that selects just this path, with all that is below it."""
+    return "/" + re.sub(r"[][*?\\ ]", r"\\\g<0>", path)
+
+
 def _parse(line: bytes) -> _Rule | None:
     if line.startswith(b"#"):
         return None

@@ -9,7 +9,12 @@ from typing import NamedTuple
 import pygit2
 from pygit2.enums import RepositoryOpenFlag
 
-from geode_sandbox.sandbox.workspace.paths import git_config_files, git_settings_folder, mode_at
+from geode_sandbox.sandbox.workspace.paths import (
+    find_work_tree,
+    git_config_files,
+    git_settings_folder,
+    mode_at,
+)
 
 # The owner check guards against config that runs programs, and libgit2 runs none.
 pygit2.settings.owner_validation = False
@@ -46,13 +51,32 @@ def open_repo(work_tree: Path) -> Repo:
 
 def global_excludes() -> str:
     """The user's own ignore rules. A repo's `core.excludesFile` could name any host file."""
-    path = str(git_settings_folder() / "ignore")
-    for file in git_config_files():
-        if os.path.isfile(file):
-            config = pygit2.Config(str(file))
-            if "core.excludesFile" in config:
-                path = os.path.expanduser(config["core.excludesFile"] or "")
+    chosen = setting("core.excludesFile", git_config_files())
+    path = git_settings_folder() / "ignore" if chosen is None else os.path.expanduser(chosen)
     return read_text(os.path.realpath(path))
+
+
+def hook_paths(root: Path) -> list[str]:
+    """What git takes its hooks from, as far as that is in `root`, and relative to it."""
+    root = Path(os.path.realpath(root))
+    if (top := find_work_tree(root)) is None:
+        return []
+    try:
+        _, common_folder = _locate(top)
+        chosen = setting("core.hooksPath", [*git_config_files(), common_folder / "config"])
+    except (UnusableRepo, pygit2.GitError, OSError, ValueError):
+        return []
+    folder = top / os.path.expanduser(chosen) if chosen else common_folder / "hooks"
+    paths = (Path(os.path.realpath(path)) for path in (folder, *folder.glob("*")))
+    return [path.relative_to(root).as_posix() for path in paths if root in path.parents]
+
+
+def setting(name: str, files: list[Path]) -> str | None:
+    """Its value in the last of these configuration files that has it."""
+    for file in reversed(files):
+        if os.path.isfile(file) and name in (config := pygit2.Config(str(file))):
+            return config[name] or ""
+    return None
 
 
 def read_text(path: str | Path) -> str:
@@ -90,12 +114,9 @@ def _locate(work_tree: Path) -> tuple[Path, Path]:
 
 
 def _submodule_folder(git_folder: Path) -> Path | None:
-    for name in ("config", "config.worktree"):
-        if stat.S_ISREG(mode_at(git_folder / name)):
-            config = pygit2.Config(str(git_folder / name))
-            if "core.worktree" in config:
-                return _follow(git_folder, config["core.worktree"] or "")
-    return None
+    files = [git_folder / name for name in ("config.worktree", "config")]
+    chosen = setting("core.worktree", [file for file in files if stat.S_ISREG(mode_at(file))])
+    return None if chosen is None else _follow(git_folder, chosen)
 
 
 def _follow(base: Path, pointer: str) -> Path:

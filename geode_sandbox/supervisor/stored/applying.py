@@ -17,6 +17,7 @@ from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.workspace.apply import apply_changes, changing
 from geode_sandbox.sandbox.workspace.landing import land_tar
 from geode_sandbox.sandbox.workspace.paths import Folders, relative
+from geode_sandbox.sandbox.workspace.patterns import literally
 from geode_sandbox.sandbox.workspace.refusals import host_entry, same_content
 from geode_sandbox.sandbox.workspace.selection import select
 from geode_sandbox.supervisor.stored.files import stored_archive
@@ -52,7 +53,7 @@ def _to_folder(records: Records, root: Path, only: Sequence[str]) -> Applied:
     changes = {change.path: change for change in records.workspace_changes().files}
     with changing(root, records.state.subfolder("applying")) as transaction:
         changes |= _still_as_applied(records, root)
-        chosen, held_back = _select(records, sorted(changes.values()), only)
+        chosen, held_back = _select(records, root, sorted(changes.values()), only)
         paths = apply_changes(transaction, chosen, partial(_copy_content, records))
     _note_applied(records, chosen)
     return Applied(paths, held_back, None)
@@ -62,7 +63,7 @@ def _to_branch(records: Records, root: Path, only: Sequence[str], branch: str) -
     from geode_sandbox.sandbox.workspace.branch import commit_to_branch
 
     record, commit = records.record, None
-    chosen, held_back = _select(records, records.workspace_changes().files, only)
+    chosen, held_back = _select(records, root, records.workspace_changes().files, only)
     if chosen:
         subject = one_line(record.title.partition("\n")[0], 72) or "Apply changes"
         message = f"{subject}\n\nFrom geode-sandbox session {record.id}.\n"
@@ -74,9 +75,12 @@ def _to_branch(records: Records, root: Path, only: Sequence[str], branch: str) -
 
 
 def _select(
-    records: Records, changes: list[Change], only: Sequence[str]
+    records: Records, root: Path, changes: list[Change], only: Sequence[str]
 ) -> tuple[list[Change], list[str]]:
-    chosen, held = select(changes, only=only, protect=records.record.policy["workspace"]["protect"])
+    from geode_sandbox.sandbox.workspace.repository import hook_paths  # pygit2 is slow to import.
+
+    protect = [*records.record.policy["workspace"]["protect"], *map(literally, hook_paths(root))]
+    chosen, held = select(changes, only=only, protect=protect)
     return chosen, [relative(change.path) for change in held]
 
 
