@@ -1,0 +1,135 @@
+"""A repo of 50,000 files or more. GEODE_BENCHMARK_REPO names a real one, which is only cloned."""
+
+import json
+import os
+import shutil
+import time
+from collections.abc import AsyncIterator, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.commands import Ran, beside, gsb, replay_model, run
+from benchmarks.files import make_tree
+from benchmarks.measuring import Row, ms, timed
+from geode_sandbox import Session
+from geode_sandbox.supervisor.stored.housekeeping import remove
+from geode_sandbox.supervisor.stored.records import list_sessions
+
+_GENERATED, _CHANGED = 50_000, 10_000
+_MARK = "geode-benchmark-mark"
+_CHANGE_MANY = (
+    f"git ls-files -s | grep ^100644 | cut -f2 | grep -v '^[.\"]' | head -n {_CHANGED} | "
+    f'while read -r f; do echo {_MARK} >> "$f"; done'
+)
+
+
+async def measure(scratch: Path) -> AsyncIterator[Row]:
+    repo = scratch / "repo"
+    if real := os.environ.get("GEODE_BENCHMARK_REPO"):
+        run("git", "clone", "-q", Path(real).absolute(), repo)
+    else:
+        _git(make_tree(repo, _GENERATED), "init")
+        _commit(repo)
+    size = f"{_git(repo, 'ls-files').output.count(chr(10)):,} files"
+    try:
+        for row in _commands(scratch, repo, size):
+            yield row
+        async for row in _tools(scratch, repo, size):
+            yield row
+    finally:
+        remove([each["session"] for each in list_sessions() if each["repo"] == str(repo.resolve())])
+        shutil.rmtree(scratch)
+
+
+def _commands(scratch: Path, repo: Path, size: str) -> Iterator[Row]:
+    twin, model = scratch / "twin", replay_model(scratch, f"echo {_MARK} >> note")
+    copying = run("cp", "-a", repo, twin)
+    work = partial(gsb, "run", "Work.", "-m", model, "--repo", repo, "--json")
+    yield beside(f"first `run`, {size}", work("--rm", expected="/note"), copying, "cp -a")
+    yield beside("a later `run`", ran := work(expected="/note"), copying, "cp -a")
+    name = json.loads(ran.output)["session"]
+    yield Row("`resume`", str(gsb("resume", name, "More.", "--json", expected='"completed"')))
+    yield Row("`log`", str(gsb("log", name, expected="+ note")))
+    yield Row("`diff` of one file", str(gsb("diff", name, expected=f"+{_MARK}\n")))
+    yield Row("`undo` of one file", str(gsb("undo", name, "--to", "0", expected="- note")))
+
+    many = f"{_CHANGED:,} files"
+    ours = gsb("exec", "--session", name, "sh", "-c", _CHANGE_MANY)
+    theirs = run("sh", "-c", f'cd "$0"; {_CHANGE_MANY}', twin)
+    yield beside(f"`exec --session` that changes {many}", ours, theirs, "on the host")
+    ours, theirs = gsb("diff", name), _git(twin, "diff", "--binary")
+    assert ours.output.count(_MARK) == theirs.output.count(_MARK) == _CHANGED
+    yield beside(f"`diff` of {many}", ours, theirs, "git diff")
+    (patch := scratch / "patch").write_text(ours.output)
+    ours, theirs = gsb("apply", name, "--branch", "work", expected="Committed"), _commit(twin)
+    assert _tree(repo, "work") == _tree(twin, "HEAD")
+    yield beside(f"`apply --branch` of {many}", ours, theirs, "git add and commit")
+    restoring = _git(twin, "reset", "--hard", "HEAD^")
+    ours, theirs = gsb("apply", name, expected="Applied"), _git(twin, "apply", patch)
+    _git(repo, "diff", "--quiet", "work")
+    yield beside(f"`apply` of {many}", ours, theirs, "git apply")
+    _git(repo, "reset", "--hard")
+    yield beside(f"`undo` of {many}", gsb("undo", name), restoring, "git reset --hard")
+    assert gsb("diff", name).output == ""
+
+    ours = gsb("cp", f"{name}:/workspace", scratch / "out")
+    _git(repo, "--work-tree", scratch / "out", "diff", "--quiet")
+    yield beside("`cp` of the workspace", ours, copying, "cp -a")
+    yield beside("`fork`", ran := gsb("fork", name, "--json"), copying, "cp -a")
+    ours = gsb("rm", json.loads(ran.output)["session"], expected="Removed")
+    yield beside("`rm`", ours, run("rm", "-rf", twin), "rm -rf")
+    yield Row("`gc`", str(gsb("gc", expected="Removed")))
+
+
+async def _tools(scratch: Path, repo: Path, size: str) -> AsyncIterator[Row]:
+    finding = run("find", repo, "-name", "*.mark")
+    searching = run("sh", "-c", f'! git -C "$0" grep -n {_MARK}', repo)
+    status, began = _git(repo, "status", "--short"), time.perf_counter()
+    async with Session.open(repo) as session:
+        yield Row(f"`Session.open`, {size}", ms(time.perf_counter() - began))
+        call = partial(tool_seconds, session)
+        path = "a.mark"
+        yield Row("write_file", ms(await call("write_file", path, path=path, content="old\n")))
+        seconds = await call("edit_file", "1 match", path=path, old="old", new=_MARK)
+        yield Row("edit_file", ms(seconds))
+        yield Row("read_file", ms(await call("read_file", _MARK, path=path)))
+        yield tool_row("glob", await call("glob", path, pattern="**/*.mark"), finding, "find")
+        seconds = await call("grep", f"{path}:1:", pattern=_MARK)
+        yield tool_row("grep, with one match", seconds, searching, "git grep")
+        yield Row("grep, with a flood", ms(await call("grep", "[Cut:", pattern="e")))
+        for which in ("the first", "a later"):
+            seconds = await call("git", f"?? {path}", args=["status", "--short"])
+            yield tool_row(f"{which} git status", seconds, status, "on the host")
+        seconds = await timed(partial(session.download, "/workspace", scratch / "down"))
+        _git(repo, "--work-tree", scratch / "down", "diff", "--quiet")
+        yield Row("download of the workspace", ms(seconds))
+        seconds = await timed(partial(session.upload, scratch / "down", "again"))
+        await call("read_file", _MARK, path=f"again/{path}")
+        yield Row("upload of the same", ms(seconds))
+
+
+async def tool_seconds(session: Session, tool: str, expected: str, /, **arguments: Any) -> float:
+    began = time.perf_counter()
+    result = await session.call(tool, **arguments)
+    seconds = time.perf_counter() - began
+    assert result.status == "ok" and expected in result.output, result.output[:300]
+    return seconds
+
+
+def tool_row(operation: str, seconds: float, other: Ran, name: str) -> Row:
+    result = f"{seconds / other.seconds:.2f}x as long"
+    return Row(operation, ms(seconds), f"{ms(other.seconds)} ({name})", result)
+
+
+def _git(repo: Path, *arguments: str | Path) -> Ran:
+    return run("git", "-C", repo, *arguments)
+
+
+def _commit(repo: Path) -> Ran:
+    git = 'git -C "$0" -c user.name=Benchmark -c user.email=benchmark@localhost -c gc.auto=0'
+    return run("sh", "-c", f"{git} add -A && {git} commit -qm Work", repo)
+
+
+def _tree(repo: Path, commit: str) -> str:
+    return _git(repo, "rev-parse", f"{commit}^{{tree}}").output
