@@ -19,6 +19,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from geode_sandbox.core.disk import sync
 from geode_sandbox.sandbox.workspace.paths import Folders, mode_at, parents, spare_beside
 
 # Its input ends when we do, however that comes about. It starts Python only if there is work left.
@@ -69,8 +70,8 @@ class Transaction:
         self._spares = {path: spare_beside(folders.obstacle(path) or path) for path in placed}
         needed = {folder for path in self._spares for folder in parents(path)}
         new = [folder for folder in needed if not folders.is_real(folder)]
-        self._record(root=str(self.root), asides=self._asides, spares=self._spares, folders=new)
         _flush([os.path.dirname(self._journal.name)])
+        self._record(root=str(self.root), asides=self._asides, spares=self._spares, folders=new)
         return {path: f"{self.root}/{spare}" for path, spare in self._spares.items()}
 
     def prepare(self) -> None:
@@ -188,7 +189,7 @@ def _discard(path: str) -> None:
 
 
 def _flush(paths: Iterable[str]) -> None:
-    """As far as the drive's cache on macOS, which the journal's next line empties for all."""
+    """As far as the drive. The journal's next record empties its cache, once for them all."""
 
     def flush(share: list[str]) -> None:
         for path in share:
