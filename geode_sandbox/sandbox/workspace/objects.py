@@ -64,8 +64,7 @@ class Objects:
 
     def make(self, kind: ObjectType, content: bytes) -> bytes:
         """Add an object, in memory only."""
-        header = f"{kind.name.lower()} {len(content)}\0".encode()
-        oid = hashlib.sha1(header + content, usedforsecurity=False).digest()
+        oid = object_id(kind, content)
         self._made[oid] = (kind, content)
         return oid
 
@@ -148,6 +147,13 @@ class Objects:
             raise UnusableRepo(
                 f"its history has over {MAX_FOLDERS:,} folders, or nests them over {MAX_DEPTH} deep"
             )
+
+
+def object_id(kind: ObjectType, content: bytes) -> bytes:
+    """Several times quicker than libgit2, whose SHA-1 also looks for collisions."""
+    digest = hashlib.sha1(f"{kind.name.lower()} {len(content)}\0".encode(), usedforsecurity=False)
+    digest.update(content)
+    return digest.digest()
 
 
 def _split(folder: str, entry: bytes) -> tuple[bytes, str, bytes]:

@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 import pygit2
-from pygit2.enums import DiffOption
+from pygit2.enums import DiffOption, ObjectType
 
 from geode_sandbox.core.files import Change, Entry
+from geode_sandbox.sandbox.workspace.objects import object_id
 from geode_sandbox.sandbox.workspace.paths import relative
 
 Content = Callable[[str], bytes]
@@ -79,8 +80,8 @@ def _write_file(
     elif old_mode != new_mode:
         lines += [f"old mode {old_mode}", f"new mode {new_mode}"]
     # `git apply` takes a binary hunk only with both ids in full.
-    old_id = str(pygit2.hash(old)) if before else _NO_OBJECT
-    new_id = str(pygit2.hash(new)) if after else _NO_OBJECT
+    old_id = object_id(ObjectType.BLOB, old).hex() if before else _NO_OBJECT
+    new_id = object_id(ObjectType.BLOB, new).hex() if after else _NO_OBJECT
     if old_id != new_id:
         lines.append(f"index {old_id}..{new_id}" + (f" {new_mode}" if old_mode == new_mode else ""))
     body = _hunks(old, new)
