@@ -51,7 +51,7 @@ def run(*command: str | Path, expected: str = "") -> Ran:
         metered = [sys.executable, "-I", "-S", "-c", _METER, figures.name, *map(str, command)]
         # Away from the checkout, which would otherwise be copied in as the workspace.
         done = subprocess.run(metered, cwd="/", capture_output=True)
-        output = done.stdout.decode(errors="replace")
+        output = done.stdout.decode(errors="surrogateescape")
         if done.returncode or expected not in output:
             raise AssertionError(f"{command} gave {output[:300]!r} and {done.stderr[-1000:]!r}")
         seconds, peak = figures.read().split()

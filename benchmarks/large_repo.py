@@ -59,15 +59,16 @@ def _commands(scratch: Path, repo: Path, size: str) -> Iterator[Row]:
     theirs = run("sh", "-c", f'cd "$0"; {_CHANGE_MANY}', twin)
     yield beside(f"`exec --session` that changes {many}", ours, theirs, "on the host")
     ours, theirs = gsb("diff", name), _git(twin, "diff", "--binary")
-    assert ours.output.count(_MARK) == theirs.output.count(_MARK) == _CHANGED
+    assert ours.output.count("\ndiff --git ") == _CHANGED - 1
     yield beside(f"`diff` of {many}", ours, theirs, "git diff")
-    (patch := scratch / "patch").write_text(ours.output)
+    (patch := scratch / "patch").write_text(ours.output, "utf-8", "surrogateescape")
     ours, theirs = gsb("apply", name, "--branch", "work", expected="Committed"), _commit(twin)
     assert _tree(repo, "work") == _tree(twin, "HEAD")
     yield beside(f"`apply --branch` of {many}", ours, theirs, "git add and commit")
     restoring = _git(twin, "reset", "--hard", "HEAD^")
     ours, theirs = gsb("apply", name, expected="Applied"), _git(twin, "apply", patch)
     _git(repo, "diff", "--quiet", "work")
+    _git(twin, "diff", "--quiet", "ORIG_HEAD")
     yield beside(f"`apply` of {many}", ours, theirs, "git apply")
     _git(repo, "reset", "--hard")
     yield beside(f"`undo` of {many}", gsb("undo", name), restoring, "git reset --hard")
