@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from geode_sandbox.core.files import WORKSPACE, Change, Entry, in_git, net_changes
+from geode_sandbox.core.files import MAX_STORED_FILE, WORKSPACE, Change, Entry, in_git, net_changes
 from geode_sandbox.core.receipts import Receipt
 from geode_sandbox.store.checkpoints import Checkpoints
 from geode_sandbox.store.journal import Book, read_journal
@@ -81,9 +81,8 @@ class Records:
         """Gives the changes that were left out, as too large or as not stored."""
         from geode_sandbox.sandbox.workspace.patch import write_patch
 
-        large = write_patch(list(filter(is_stored, changes)), self.log.blobs.read, out)
-        paths = {f"{WORKSPACE}/{path}" for path in large}
-        return [change for change in changes if not is_stored(change) or change.path in paths]
+        write_patch(list(filter(_fits_a_patch, changes)), self.log.blobs.read, out)
+        return [change for change in changes if not _fits_a_patch(change)]
 
     def line_counts(self, changes: list[Change]) -> dict[str, tuple[int, int]]:
         """The lines added and removed, for each file small enough to compare at once."""
@@ -158,6 +157,11 @@ def _status(state: StateFolder, record: SessionRecord) -> str:
 
 def is_stored(change: Change) -> bool:
     return all(not e or not e.is_file or e.stored for e in (change.before, change.after))
+
+
+def _fits_a_patch(change: Change) -> bool:
+    sides = filter(None, (change.before, change.after))
+    return is_stored(change) and all(entry.size <= MAX_STORED_FILE for entry in sides)
 
 
 def file_changes(changes: Iterable[Change]) -> list[Change]:
