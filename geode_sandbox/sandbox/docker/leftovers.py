@@ -64,6 +64,11 @@ def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> i
         for tag in image["RepoTags"] or ()
         if tag.startswith("geode-sandbox/task:")
     ]
+    old += [
+        image["Id"]
+        for image in engine.api.images(filters={"label": BUILT_LABEL, "dangling": True})
+        if image["Id"] not in needed and image["Created"] < time.time() - days * 86400
+    ]
     return remove_images(engine, old)
 
 
