@@ -17,8 +17,10 @@ from benchmarks.contestants.contestant import LABEL
 from benchmarks.environments import CHECKOUT, MINI_SWE_AGENT, peer_python
 from benchmarks.harbor_install import install_harbor
 from benchmarks.measuring import OURS
+from geode_sandbox.sandbox.backend import OWNER_LABEL
 from geode_sandbox.sandbox.docker.engine import connect
 from geode_sandbox.sandbox.images.recipe import BASE
+from geode_sandbox.store.state import open_state
 
 SWE_REX, IN_SESSION = "SWE-ReX", "SWE-ReX session"
 
@@ -95,7 +97,7 @@ def _enter(
             text=True,
         ) as process,
     ):
-        label = f"{'geode-sandbox.session' if name == OURS else LABEL}={mark}"
+        label = f"{OWNER_LABEL}={open_state().owner}" if name == OURS else f"{LABEL}={mark}"
         command = python.with_name(program) if program else None
         entrant = Entrant(name, process, label, folder / "log", command)
         try:

@@ -10,7 +10,7 @@ from geode_sandbox import Session
 class Geode(Contestant):
     async def start(self) -> None:
         self._open = AsyncExitStack()
-        self._session = await self._open.enter_async_context(Session.open(id=self.mark))
+        self._session = await self._open.enter_async_context(Session.open())
 
     async def stop(self) -> None:
         await self._open.aclose()
