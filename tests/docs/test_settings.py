@@ -59,7 +59,8 @@ def test_a_policy_and_its_secret(reader, blocks):
     store, listing, remove = commands(blocks[1])
     reader.run(f"echo {SECRET} | {store}")
     assert "GITHUB_TOKEN" in reader.run(listing)
-    assert "GITHUB_TOKEN" not in (reader.run(remove), reader.run(listing))[1]
+    reader.run(remove)
+    assert "GITHUB_TOKEN" not in reader.run(listing)
 
 
 @examples("policies.md: trust --revoke")
