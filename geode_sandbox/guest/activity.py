@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from . import wire
 from .processes import Processes
+from .procfs import read_about
 
 _tags: dict[str, int] = {}
 
@@ -22,14 +23,19 @@ def following(request: wire.Fields, tag: int) -> Iterator[None]:
 
 def at_work(service: str, processes: Processes) -> int:
     """How many of its processes have a thread that runs, or that waits for the disk."""
-    return sum(map(_works, processes.tagged(_tags[service]))) if service in _tags else 0
+    if service not in _tags:
+        return 0
+    pids = processes.tagged(_tags[service])
+    with processes.as_the_workload():
+        return sum(map(_works, pids))
 
 
 def _works(pid: int) -> bool:
     with suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            with open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as file:
-                if file.readall().rpartition(b") ")[2][:1] in (b"R", b"D"):
-                    return True
+            state = read_about(pid, f"task/{thread}/stat").rpartition(b") ")[2][:1]
+            # On FUSE, one that waits for a file is shown as asleep.
+            if state in b"RD" or read_about(pid, f"task/{thread}/wchan") == b"request_wait_answer":
+                return True
         return False
     return True  # It has just ended, so whatever waits for it is about to go on.

@@ -9,7 +9,8 @@ import re
 from contextlib import suppress
 
 from . import wire
-from .processes import Processes, command_line, read_about, stat_of
+from .processes import Processes
+from .procfs import command_line, read_about, stat_of
 
 _PARENT, _STARTED = 1, 19
 _SIGNS_OF_LIFE = re.compile(rb"(?m)^(?:State|(?:non)?voluntary_ctxt_switches):\s*(\w+)")

@@ -9,14 +9,15 @@ import fcntl
 import os
 import resource
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from . import linux, loop
 from .account import Account, find
 from .link import Interrupted
 from .mappings import shared_files
+from .procfs import EXITING, command_line, is_alive, read_about, removed_files, stat_of
 from .scan import proc
 
 _RLIMIT_LOCKS = 10
@@ -25,8 +26,7 @@ _TAG_LINE = b"Max file locks"
 ON_GVISOR = not os.path.exists("/proc/self/limits")
 _GRACE_SECONDS = 1
 _LOOK_SECONDS = 1
-_EXITING = 0x4
-_KILLED = 0x400 | _EXITING
+_KILLED = 0x400 | EXITING
 _MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _PROCESS_GROUPS = ("/sys/fs/cgroup", "/sys/fs/cgroup/pids")
 # A fork loop that gives up leaves its own place free, and those of its parents.
@@ -116,7 +116,7 @@ class Processes:
 
     def tagged(self, tag: int | None) -> list[int]:
         mine = (pid for pid in self.running() if tag is None or _tag_of(pid) == tag)
-        return list(filter(_is_alive, mine))
+        return list(filter(is_alive, mine))
 
     def tags(self) -> set[int]:
         return {tag for tag in map(_tag_of, self.running()) if tag is not None}
@@ -174,26 +174,24 @@ class Processes:
         pids = self.running()
         if not pids:
             return set()
-        linux.access_files_as(self.account.uid, self.account.gid)
-        try:
+        with self.as_the_workload():
             names = {name for pid in pids for name in shared_files(pid)}
-        finally:
-            linux.access_files_as(0, 0)
         return {os.fsdecode(name) for name in names if name.startswith(b"/")}
 
     def nameless_files(self) -> list[os.stat_result]:
         """Files that were removed while open. They take up space that no walk finds."""
-        found = []
+        pids = {*self.running(), *self._children}  # The shell holds some too.
+        with self.as_the_workload():
+            return [status for pid in pids for status in removed_files(pid)]
+
+    @contextmanager
+    def as_the_workload(self) -> Iterator[None]:
+        """The guest may not trace, so only this lets it see into the workload's processes."""
         linux.access_files_as(self.account.uid, self.account.gid)
-        for pid in {*self.running(), *self._children}:  # The shell holds some too.
-            with suppress(OSError):
-                for name in os.listdir(f"/proc/{pid}/fd"):
-                    with suppress(OSError):
-                        # FUSE goes on counting the link that was removed.
-                        if os.readlink(path := f"/proc/{pid}/fd/{name}").endswith(" (deleted)"):
-                            found.append(os.stat(path))
-        linux.access_files_as(0, 0)
-        return found
+        try:
+            yield
+        finally:
+            linux.access_files_as(0, 0)
 
     async def _reap(self, signals: int) -> None:
         while True:
@@ -271,14 +269,6 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def read_about(pid: int, name: str) -> bytes:
-    try:
-        with open(os.open(f"{pid}/{name}", os.O_RDONLY, dir_fd=proc()), "rb", 0) as file:
-            return file.readall()
-    except OSError:
-        return b""
-
-
 def _number(path: str) -> int:
     with open(path, "rb", buffering=0) as file:
         return int(file.readall().partition(b"\n")[0].removeprefix(b"max "))
@@ -294,18 +284,3 @@ def _tag_of(pid: int) -> int | None:
         return int(read_about(pid, "oom_score_adj") or 0) or None
     words = read_about(pid, "limits").partition(_TAG_LINE)[2].split(None, 1)
     return int(words[0]) if words and words[0].isdigit() else None
-
-
-def stat_of(pid: int) -> list[bytes]:
-    return read_about(pid, "stat").rpartition(b") ")[2].split()
-
-
-def _is_alive(pid: int) -> bool:
-    fields = stat_of(pid)
-    # A process whose first thread has ended looks dead, but has other threads.
-    return bool(fields) and (not int(fields[6]) & _EXITING or int(fields[17]) > 1)
-
-
-def command_line(pid: int) -> str:
-    line = read_about(pid, "cmdline").replace(b"\0", b" ").decode(errors="replace").strip()
-    return line if len(line) <= 200 else line[:199] + "…"  # The host redacts up to that mark.

@@ -50,8 +50,8 @@ if ON_GVISOR:
 _RETURN = rb"""__t=$OLDPWD; \builtin cd -- "$PWD" || \builtin cd -P .; OLDPWD=$__t
 """
 _OWN_VARIABLE = re.compile(
-    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[ghst]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS|HISTCMD"
-    rb"|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
+    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[ghst]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS"
+    rb"|HISTCMD|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
     re.MULTILINE,
 )
 
