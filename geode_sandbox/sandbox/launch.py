@@ -38,9 +38,9 @@ class Fittings(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def hosts_file(self) -> str:
-        """As the engine writes it for a container with no network."""
+        """`localhost` is not also ::1, or a server on it would be out of reach of 127.0.0.1."""
         names = {self.hostname or "sandbox": "127.0.0.1", **self.extra_hosts}
-        usual = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n"
+        usual = "127.0.0.1\tlocalhost\n::1\tip6-localhost ip6-loopback\n"
         return usual + "".join(f"{address}\t{name}\n" for name, address in names.items())
 
 

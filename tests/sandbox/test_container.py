@@ -154,3 +154,10 @@ async def test_local_names_resolve_and_are_written_anew_at_each_start(home):
     async with Session.resume(first.id, keep=False) as second:
         assert await sh(second, lookup) == "127.0.0.1\n"
         assert len(second.receipts) == 3
+
+
+async def test_a_server_on_localhost_is_on_127_0_0_1(home):
+    """Node and `http.server` take only the first address, to listen on or to connect to."""
+    first = "socket.getaddrinfo('localhost', 80)[0][4][0]"
+    async with Session.open() as session:
+        assert await sh(session, f'python -Bc "import socket; print({first})"') == "127.0.0.1\n"
