@@ -69,14 +69,20 @@ class Conversation:
         window = self.state.window
         if self._kept is None:
             self._kept = [UserMessage(text=window.opening)] if window.opening else []
-            kept = self.messages[window.start : window.plain_before]
-            self._kept += (_plain(message, window.clip) for message in kept)
+            whole_from = window.whole_from or window.plain_before
+            for at in range(window.start, window.plain_before):
+                clip = window.clip if at < whole_from else None
+                self._kept.append(_plain(self.messages[at], clip))
         return self._kept + self.messages[window.plain_before :]
 
-    def move_window(self, opening: str, start: int, clip: int | None) -> None:
+    def move_window(
+        self, opening: str, start: int, clip: int | None, whole_from: int | None = None
+    ) -> None:
         """Start an epoch: the provider's cache, and its signatures on reasoning, are given up."""
         state, size = self.state, len(self.messages)
-        state.window = Window(opening=opening, start=start, plain_before=size, clip=clip)
+        state.window = Window(
+            opening=opening, start=start, plain_before=size, clip=clip, whole_from=whole_from
+        )
         self._kept = None
         frozen = len(state.system) + sum(len(tool.model_dump_json()) for tool in state.tools)
         state.window.tokens = frozen // CHARACTERS_PER_TOKEN + tokens_in(self.visible())
@@ -89,7 +95,8 @@ class Conversation:
     def drop_reasoning(self) -> None:
         """For good: a provider refuses reasoning that is put back, and a resume would do that."""
         window = self.state.window
-        self.move_window(window.opening, window.start, window.clip)
+        whole_from = window.whole_from or window.plain_before
+        self.move_window(window.opening, window.start, window.clip, whole_from)
 
     def tokens(self) -> int:
         """What the provider last reported, and an estimate for what was added since."""

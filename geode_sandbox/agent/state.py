@@ -58,6 +58,8 @@ class Window(BaseModel):
     """Earlier messages go without their reasoning, which was signed over another prefix."""
     clip: int | None = None
     """To how many characters their replies, arguments and results are cut."""
+    whole_from: int | None = None
+    """Messages from here on came after the clip was chosen, and are not cut."""
     tokens: int = 0
     counted: int = 0
     """`tokens` covers the messages before this one."""

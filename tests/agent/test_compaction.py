@@ -91,6 +91,16 @@ async def test_one_huge_round_is_clipped_and_a_third_overflow_ends_the_turn(star
     assert first > 1.5 * second > 2 * third
 
 
+async def test_dropping_reasoning_does_not_clip_the_results_that_came_after_a_clip(start):
+    stale = {"status": 400, "error": {"message": "It is bound to a different conversation."}}
+    later = bash("seq 5000", thinking="Next.")
+    session, mock = await start(bash(*["seq 9000"] * 8), OVERFLOW, later, stale, DONE)
+    assert (await session.run(TASK)).status == "completed"
+    refused, retried = mock.requests[-2:]
+    assert "Next." in json.dumps(refused) and "Next." not in json.dumps(retried)
+    assert mock.results(-1) == mock.results(-2)
+
+
 async def test_a_hook_defers_a_compaction_or_says_how_much_to_keep_but_not_a_critical_one(start):
     answers = iter(["defer", {"decision": "rewrite", "keep_recent": 2}, "defer"])
     compacted = []
