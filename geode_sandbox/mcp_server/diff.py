@@ -1,8 +1,8 @@
 """diff: the workspace's changes, for the agent that works there. Only the user can `apply`."""
 
 import io
+import posixpath
 from contextlib import suppress
-from pathlib import PurePosixPath
 from typing import Any
 
 from pydantic import Field
@@ -10,6 +10,7 @@ from pydantic import Field
 from geode_sandbox.core.files import WORKSPACE, Change
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import counted, one_line
+from geode_sandbox.guest.places import within
 from geode_sandbox.supervisor.session import Session
 from geode_sandbox.supervisor.stored.records import Records, is_stored
 from geode_sandbox.tools.tool import MAX_OUTPUT, Text, Tool
@@ -24,8 +25,8 @@ class Diff(Tool):
     path: Text = Field(".", description="Only this file or folder.")
 
     async def answer(self, session: Session) -> str:
-        top = PurePosixPath(WORKSPACE, self.path)
-        changes = [c for c in await session.changes() if f"{c.path}/".startswith(f"{top}/")]
+        top = posixpath.normpath(posixpath.join(WORKSPACE, self.path))
+        changes = [each for each in await session.changes() if within(each.path, top)]
         return await in_thread(lambda: _patch(Records.find(session.id), changes))
 
 

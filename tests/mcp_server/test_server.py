@@ -160,6 +160,8 @@ async def test_a_long_diff_is_cut_and_the_rest_is_had_by_path(home):
         whole, part = await text(client, "diff"), await text(client, "diff", path="./z/")
         assert len(whole) < 61_000 and "for 4 files" in whole and "/workspace/huge" in whole
         assert "+one" in part and "+two" not in part and "+one" not in whole
+        assert await text(client, "diff", path="zz/../z") == part
+        assert await text(client, "diff", path="/") == whole
         assert await text(client, "diff", path="missing") == "[No change.]"
 
 
