@@ -11,7 +11,7 @@ _WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 250, 830, 56, 30
 _TICKS = {1e-3: "1 ms", 1e-2: "10 ms", 0.1: "100 ms", 1: "1 s", 10: "10 s"}
 _SHORTEST, _LONGEST = 3e-4, 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#000000", "#0072b2", "#e69f00", "#d55e00", "#009e73", "#cc79a7")
+_COLOURS = ("#000000", "#0072b2", "#e69f00", "#d55e00", "#009e73", "#cc79a7", "#56b4e9")
 
 
 def draw(rows: list[Row]) -> str:
@@ -39,10 +39,10 @@ def _axis(bottom: int) -> Iterator[str]:
 
 def _marks(rows: list[Row]) -> Iterator[str]:
     names = dict.fromkeys(name for row in rows for name in row.times or ())
-    colours, x = dict(zip(names, _COLOURS, strict=False)), 110
+    colours, x = dict(zip(names, _COLOURS, strict=False)), 20
     for name, colour in colours.items():
         yield _dot(x, 18, name, colour) + _text(x + 12, 18, name, "start")
-        x += 40 + 7 * len(name)
+        x += 30 + round(6.4 * len(name))
     for place, row in enumerate(rows):
         y = _TOP + _LINE * place
         yield _text(_LEFT - 12, y, row.operation.replace("`", ""), "end")

@@ -23,6 +23,7 @@ from geode_sandbox.sandbox.images.recipe import BASE
 from geode_sandbox.store.state import open_state
 
 SWE_REX, IN_SESSION = "SWE-ReX", "SWE-ReX session"
+UNWIRED = f"{peer.NAME}, no network"
 
 _SWE_REX = "swe-rex==1.4.0"
 _DOCKERFILE = f"""
@@ -65,6 +66,7 @@ def entrants(scratch: Path) -> Iterator[list[Entrant]]:
         (SWE_REX, rex, "swerex-remote", ["swe_rex", rex_image]),
         (IN_SESSION, rex, "", ["swe_rex", rex_image, "--session"]),
         ("Harbor", harbor.python, "harbor", ["harbor_docker", BASE.tag]),
+        (UNWIRED, ours, "", ["docker_sdk", BASE.tag, "--no-network"]),
         ("mini-swe-agent", mini, "mini", ["mini_docker", BASE.tag]),
     ]
     os.environ["DOCKER_HOST"] = f"unix://{connect().socket_path}"

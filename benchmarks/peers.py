@@ -12,7 +12,7 @@ from statistics import median
 
 from benchmarks import peer
 from benchmarks.contestants.contestant import WORKSPACE
-from benchmarks.entrants import IN_SESSION, SWE_REX, Entrant, entrants
+from benchmarks.entrants import IN_SESSION, SWE_REX, UNWIRED, Entrant, entrants
 from benchmarks.files import make_tree
 from benchmarks.measuring import OURS, Row, Times, at_most, faster, ms, p99, timed, within
 
@@ -29,12 +29,13 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
     with entrants(scratch) as field:
         for entrant in field:
             entrant.turn("start", 0)
-        for row in _calls(field):
+        # Each of two differs from its twin only in starting, or in running commands.
+        callers = [each for each in field if each.name != UNWIRED]
+        for row in _calls(callers):
             yield row
         yield Row("one durable commit (a call has two)", ms(await _commit_time(scratch)))
-        yield _memory(field)
-        # A SWE-ReX session moves files just as the stateless runtime does.
-        for row in _bulk([each for each in field if each.name != IN_SESSION], scratch):
+        yield _memory(callers)
+        for row in _bulk([each for each in callers if each.name != IN_SESSION], scratch):
             yield row
         for row in _lives(field):
             yield row
@@ -83,6 +84,7 @@ def _lives(field: Sequence[Entrant]) -> Iterator[Row]:
             _round([entrant], starts, "start", 0)
     for name, times, target in (("start to first command", starts, 1.3), ("teardown", stops, 1.2)):
         yield _against(peer.NAME, name, times, within, target)._replace(times=times)
+        yield _against(UNWIRED, name, times, within, target)._replace(target="", met=None)
 
 
 async def _help(field: Sequence[Entrant]) -> Row:

@@ -2,6 +2,7 @@
 
 import io
 import posixpath
+import sys
 import tarfile
 from pathlib import Path
 
@@ -15,7 +16,12 @@ _CLIENT = docker.from_env()
 class DockerSdk(Contestant):
     async def start(self) -> None:
         self._container = _CLIENT.containers.run(
-            self.image, "sleep 3600", detach=True, labels={LABEL: self.mark}, volumes=[WORKSPACE]
+            self.image,
+            "sleep 3600",
+            detach=True,
+            labels={LABEL: self.mark},
+            volumes=[WORKSPACE],
+            network_disabled="--no-network" in sys.argv,
         )
 
     async def stop(self) -> None:

@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""mini-swe-agent's Docker environment. It has only commands, so files go as its prompt says."""
+"""mini-swe-agent's Docker environment. It has only commands, so files go through those."""
 
 import subprocess
 

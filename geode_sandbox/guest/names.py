@@ -9,7 +9,7 @@ def write_files(hosts: str) -> None:
     with open("/proc/self/mountinfo", "rb") as file:
         mounted = {os.fsdecode(line.split()[4]) for line in file}
     for path, text in ("/etc/hosts", hosts), ("/etc/resolv.conf", ""):
-        if path not in mounted:
+        if os.path.realpath(path) not in mounted:
             # A root workload may have left anything there, so it is never opened.
             with suppress(OSError):
                 os.unlink(path)
