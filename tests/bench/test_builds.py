@@ -86,9 +86,9 @@ async def test_a_build_downloads_from_the_package_hosts_and_is_lent_no_login(
     )
     subprocess.run(make_repo, shell=True, cwd=site.folder, check=True)
     files = dockerfile(
-        f"ARG TOP={top}\nENV NAME=data",
+        f"ARG TOP={top} SUM={hashlib.sha256(b'hello').hexdigest()}\nENV NAME=data",
         "RUN wget -O /run $TOP/data",
-        f"ADD --checksum=sha256:{hashlib.sha256(b'hello').hexdigest()} $TOP/${{NAME}} /named",
+        "ADD --checksum=sha256:$SUM $TOP/${NAME} /named",
         "ADD --chown=7 $TOP/moved $TOP/repo.git#main:in /in/",
     )
     facts = "$(cat /run /named /in/moved /in/a) $(stat -c %a:%u /named /in/moved | xargs)"
@@ -149,6 +149,43 @@ ADD ./*.txt /out/
     assert shown.read_text().split() == [
         *("linux", "shell", "$WHO", "awk", "'ann'$"),
         *("/out/a.txt", "/tools/inner:700", "/tools/tool:700"),
+    ]
+
+
+async def test_the_classic_builder_makes_the_image_that_buildkit_would(home, tmp_path):
+    text = f"""\ufeff# escape=`
+arg FOR=$TARGETOS
+from {images.busybox()} as Parent
+arg FOR KEPT=kept AGAIN=again
+volume /data
+from parent as unused
+run false
+from parent
+arg AGAIN
+run --mount=type=cache,target=/cache touch /cache/a && mkdir /data && echo $FOR `
+  # A comment.
+
+  $KEPT $AGAIN >/data/said
+user 7
+workdir /tmp
+workdir own
+copy *.txt .
+copy a.txt b.txt /both
+user root
+""".replace("\n", "\r\n")
+    files = {"environment/Dockerfile": text + "COPY <<END /slash\na\\b`$\nEND"}
+    files |= {"environment/a.txt": "", "environment/b.txt": ""}
+    show = "cat /data/said /slash; stat -c %u:%a /tmp .; ls /tmp/own /both"
+    make_task(tmp_path / "tasks/usual", show, files=files)
+
+    trials = await run(tmp_path)
+
+    assert outcomes(trials) == {"usual": 1}, trials["usual"].detail
+    assert '"/data"' in docker("inspect", "-f", "{{json .Config.Volumes}}", trials["usual"].image)
+    shown = tmp_path / "job" / trials["usual"].name / "verifier/test-stdout.txt"
+    assert shown.read_text().split() == [
+        *("linux", "kept", "again", "a\\b$", "0:1777", "7:755"),
+        *("/both:", "a.txt", "b.txt", "/tmp/own:", "a.txt", "b.txt"),
     ]
 
 

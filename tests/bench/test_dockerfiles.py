@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
 from geode_sandbox.sandbox.images.dockerfiles.confining import Base, confine
+from geode_sandbox.sandbox.images.dockerfiles.stages import arrange_stages
 from geode_sandbox.sandbox.images.dockerfiles.syntax import BuildFailed, parse
 from geode_sandbox.sandbox.images.dockerfiles.variables import Variables
 
@@ -19,6 +20,7 @@ PIECES = [
 
 def confined(text, triggers=()):
     file = replace_bases(parse(text), Variables({}, {}), str)
+    file = arrange_stages(file, None, ())
     bases = {"a": Base({}, triggers=triggers, platform="linux/amd64")}
     return confine(file, Variables({}, {}), bases, "tools", is_online=True)
 
@@ -51,6 +53,15 @@ COPY --chown=1 --from=<uv:1> /uv /
 COPY --from=build /a /a
 """
     )
+
+
+def test_only_the_target_and_what_it_draws_on_are_built():
+    text = "FROM a AS one\nFROM a\nFROM one AS three\nFROM a AS four\nCOPY --from=2 a b\nFROM a"
+    file = replace_bases(parse(text), Variables({}, {}), str)
+    kept = [each.words[-1] for each in arrange_stages(file, "Four", ()).instructions]
+    assert kept == ["one", "three", "four", "b"]
+    with pytest.raises(BuildFailed, match="no stage named 'five'"):
+        arrange_stages(file, "five", ())
 
 
 def test_the_image_map_goes_from_the_exact_to_the_general():

@@ -18,6 +18,7 @@ from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL, mark_used
 from geode_sandbox.sandbox.images.build_lock import build_lock
 from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
 from geode_sandbox.sandbox.images.dockerfiles.confining import UNCONFINE, Base, confine
+from geode_sandbox.sandbox.images.dockerfiles.stages import arrange_stages
 from geode_sandbox.sandbox.images.dockerfiles.syntax import (
     BuildFailed,
     Dockerfile,
@@ -35,6 +36,7 @@ OUR_BASE = "geode-sandbox/base"
 
 _MAX_DOCKERFILE = 2**20
 _NEEDS_BUILDKIT = re.compile("unknown (instruction|flag)|requires BuildKit", re.I)
+_CLASSIC_IS_STRICTER = re.compile("more than one source|no source files|unable to convert uid")
 _NO_NETWORK = re.compile(
     "resol(ve|ving|ution)|unreachable|unknown ?host|bad address|EAI_AGAIN", re.I
 )
@@ -86,8 +88,8 @@ class Builder:
         if isinstance(source, str):
             self.ready = Obtained(self._bases[self._choose(source)], self._replaced)
             return
-        self._source = source
-        self._file = replace_bases(_read(source.dockerfile), self._variables(), self._choose)
+        self._source, self._file = source, _read(source.dockerfile)
+        self._file = replace_bases(self._file, self._variables(), self._choose)
         bases = [each.id for each in self._bases.values()]
         inputs = json.dumps([str(self._file), digest_of_tree(source.context), source[2:], bases])
         self._tag = f"geode-sandbox/task:{hashlib.sha256(inputs.encode()).hexdigest()[:32]}"
@@ -120,22 +122,24 @@ class Builder:
         return reference
 
     def _variables(self) -> Variables:
-        return Variables(dict(self._source.arguments), self._platform_arguments)
+        return Variables(dict(self._source.arguments), self._platform_arguments, self._file.escape)
 
     @property
     def _platform_arguments(self) -> dict[str, str]:
-        """BuildKit defines these, and the classic builder must be given them."""
-        platform = self._engine.platform
+        """Those that it names. BuildKit defines them, and the classic builder must be told."""
+        platform, text = self._engine.platform, str(self._file)
         facts = {"PLATFORM": platform, "OS": "linux", "ARCH": platform.split("/")[1]}
-        return {side + key: facts[key] for side in ("BUILD", "TARGET") for key in facts}
+        known = {side + key: facts[key] for side in ("BUILD", "TARGET") for key in facts}
+        return {name: value for name, value in known.items() if name in text}
 
     def _confined(self, network: BuildNetwork) -> Dockerfile:
         engine = self._engine
         if engine.name == "Podman" and self.needs_network():
             raise BuildFailed(f"Podman gives every build its default network. {UNCONFINE}")
         built_image(engine, TOOLBOX, self._report)
+        file = arrange_stages(self._file, self._source.target, self._platform_arguments)
         bases = self._handed_down()
-        return confine(self._file, self._variables(), bases, TOOLBOX.tag, bool(network.proxy))
+        return confine(file, self._variables(), bases, TOOLBOX.tag, bool(network.proxy))
 
     def _handed_down(self) -> dict[str, Base]:
         return {name: _as_base(self._engine, image) for name, image in self._bases.items()}
@@ -145,8 +149,8 @@ class Builder:
         arguments = dict(source.arguments)
         if network.proxy:
             env["DOCKER_BUILDKIT"] = "0"
-            arguments = {k: v for k, v in self._platform_arguments.items() if k in text} | arguments
         if network.is_confined:
+            arguments = self._platform_arguments | arguments
             arguments.pop("BUILDKIT_SYNTAX", None)  # It does what the `syntax` directive does.
             # No image keeps these. One that is left out would be taken from the user's Docker
             # config, password and all.
@@ -203,7 +207,8 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
 
 def _as_base(engine: Engine, image: Image) -> Base:
     config = engine.api.inspect_image(image.id).get("Config") or {}  # type: ignore[no-untyped-call]
-    return Base(image.env, config.get("Shell") or (), config.get("OnBuild") or (), image.platform)
+    shell, triggers = config.get("Shell") or (), config.get("OnBuild") or ()
+    return Base(image.env, shell, triggers, image.platform, image.user, image.workdir)
 
 
 def _labelled(file: Dockerfile) -> Dockerfile:
@@ -231,6 +236,8 @@ def _hint(log: str, network: BuildNetwork) -> str:
         if network.proxy:
             return f" Its syntax needs BuildKit, which cannot be confined. {UNCONFINE}"
         return " Its syntax needs BuildKit: Docker 23 or newer, with the buildx plug-in."
+    if network.proxy and _CLASSIC_IS_STRICTER.search(log):
+        return f" BuildKit may accept it, but cannot be confined. {UNCONFINE}"
     if network.refusals:
         return f" {network.refusals[-1]}"
     if network.proxy and _NO_NETWORK.search(log):

@@ -5,9 +5,10 @@ it instead. And only the classic builder can put a step on the network of a cont
 BuildKit's usual syntax is put in words that both builders know.
 """
 
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.images.dockerfiles import gathering
@@ -33,6 +34,9 @@ _PLAIN_FLAG = re.compile(r"--[a-z-]+(?:=[\w.,:/@${}+=*~-]*)?", re.ASCII)
 # What these give is only quicker, or is something that we never supply.
 _NEEDLESS = re.compile(r"--network=.*|--mount=(?:.*,)?type=(?:cache|tmpfs|secret|ssh)(?:,.*)?")
 _URL = re.compile(r"[a-z]+://|git@")
+_MOUNT_POINT = re.compile(r"(?=.*type=(?:cache|tmpfs))--mount=(?:.*,)?(?:target|dst)=([^,]+).*")
+_OWNER = re.compile(r"(?!root\b|0\b)([\w.-]+)(:[\w.-]+)?", re.ASCII)
+_EMPTY_FOLDER = "/mnt/"
 _FOLLOWED = ("chmod", "checksum", "keep-git-dir")
 # No image holds what is in /dev/shm. It allows no exec, so the interpreter is started by name.
 _RUN_SCRIPT = 'printf %s "$0" >/dev/shm/script && exec "$@" /dev/shm/script'
@@ -46,12 +50,14 @@ class Base(NamedTuple):
     triggers: Sequence[str] = ()
     """Its ONBUILD instructions."""
     platform: str = ""
+    user: str = ""
+    workdir: str = ""
 
 
 def confine(
     file: Dockerfile, variables: Variables, bases: Mapping[str, Base], tools: str, is_online: bool
 ) -> Dockerfile:
-    """`file` is from `replace_bases`. `tools` is an image with sh, Python and git."""
+    """`file` is from `arrange_stages`. `tools` is an image with sh, Python and git."""
     for trigger in (each for base in bases.values() for each in base.triggers):
         _check_trigger(trigger)
     writer = _Writer(file.escape, variables, {**bases, SCRATCH: Base({})}, tools, is_online)
@@ -82,7 +88,11 @@ class _Writer:
             case "ENV":
                 self._variables.follow_env(each.text)
             case "SHELL":
-                self._bases[self._name] = self._bases[self._name]._replace(shell=each.words)
+                self._change(shell=each.words)
+            case "USER":
+                self._change(user=self._variables.word(each.text))
+            case "WORKDIR":
+                self._enter(each.text)
             case "ONBUILD" if "<<" in each.text or each.flags:
                 raise _refused(f"ONBUILD {each.text}")
             case "ONBUILD":
@@ -109,7 +119,24 @@ class _Writer:
         self.stage = []
         return start._replace(flags=())
 
+    def _change(self, **changes: Any) -> None:
+        self._bases[self._name] = self._bases[self._name]._replace(**changes)
+
+    def _absolute(self, path: str) -> str:
+        workdir = self._bases[self._name].workdir or "/"
+        return posixpath.normpath(posixpath.join(workdir, self._variables.word(path)))
+
+    def _enter(self, folder: str) -> None:
+        """BuildKit gives a new one to the user, and the classic builder to root."""
+        self._change(workdir=self._absolute(folder))
+        if owner := _OWNER.fullmatch(self._bases[self._name].user):
+            # Given no group, the classic builder would need one with the user's name.
+            flags = f"--from={self._tools}", f"--chown={owner[1]}{owner[2] or ':0'}"
+            self.stage.append(listing("COPY", _EMPTY_FOLDER, f"{folder}/", flags=flags))
+
     def _run(self, run: Instruction) -> Instruction:
+        if folders := [found[1] for found in map(_MOUNT_POINT.fullmatch, run.flags) if found]:
+            self.stage.append(listing("RUN", *_SHELL, f"mkdir -p {' '.join(folders)} || true"))
         flags = tuple(each for each in run.flags if not _NEEDLESS.fullmatch(each))
         if "<<" not in run.text:
             return run._replace(flags=flags)
@@ -129,16 +156,19 @@ class _Writer:
         if len(copy.words) < 2:
             raise BuildFailed(f"Its Dockerfile has {copy.name} with no source or no destination.")
         *sources, destination = copy.words
+        # Only BuildKit takes several files to a folder whose name does not end in a slash.
+        is_folder = sources[1:] or self._absolute(destination) == self._absolute(".")
+        destination += "/" * bool(is_folder and not destination.endswith("/"))
         has_url = any(self._is_url(copy, each) for each in sources)
         if has_url or copy.heredocs or copy.flag("chmod"):
-            return self._copy_by_way_of_our_stage(copy)
+            return self._copy_by_way_of_our_stage(copy, destination)
         if copy.name == "ADD":
             paths = map(self._variables.word, sources)
             sources = [gathering.local_source(each, self._escape) for each in paths]
         return listing(copy.name, *sources, destination, flags=copy.flags)
 
-    def _copy_by_way_of_our_stage(self, copy: Instruction) -> Instruction:
-        *sources, destination = copy.words
+    def _copy_by_way_of_our_stage(self, copy: Instruction, destination: str) -> Instruction:
+        sources = copy.words[:-1]
         name = f"geode-files-{len(self.earlier)}"
         gathered = [self._gather(copy, each, f"/files/{at}") for at, each in enumerate(sources)]
         self.earlier += [Instruction("FROM", f"{self._tools} AS {name}")]
@@ -164,7 +194,8 @@ class _Writer:
             )
         if not place.startswith(("http://", "https://")):
             raise _refused(f"ADD {source}")
-        return gathering.downloaded(place, folder, copy)
+        checksum = self._variables.word(copy.flag("checksum") or "")
+        return gathering.downloaded(place, folder, copy, checksum)
 
     def _is_url(self, copy: Instruction, source: str) -> bool:
         return copy.name == "ADD" and bool(_URL.match(self._variables.word(source)))

@@ -43,8 +43,7 @@ Gathered = tuple[Instruction, str]
 """The step, and the source by which a COPY then takes what it has brought."""
 
 
-def downloaded(url: str, folder: str, add: Instruction) -> Gathered:
-    checksum = add.flag("checksum") or ""
+def downloaded(url: str, folder: str, add: Instruction, checksum: str) -> Gathered:
     if git := _GIT.fullmatch(url):
         keep = "keep" * (add.flag("keep-git-dir") in ("", "true"))
         step = listing("RUN", "sh", "-c", _CLONE, folder, git[1], checksum or git[2] or "@", keep)

@@ -6,16 +6,20 @@ from collections.abc import Mapping
 
 from geode_sandbox.sandbox.images.dockerfiles.syntax import WORD, BuildFailed
 
-_REFERENCE = r"\\(?P<escaped>.)|\$(?P<bare>\w+)|\$\{(?P<braced>\w+)(?:(?P<colon>:?)(?P<sign>[-+])"
+_REFERENCE = r"\$(?P<bare>\w+)|\$\{(?P<braced>\w+)(?:(?P<colon>:?)(?P<sign>[-+])"
 _REFERENCE += r"(?P<other>(?:[^{}]|\{[^{}]*+\})*+))?\}"
-_IN_TEXT = re.compile(_REFERENCE)
-_IN_WORD = re.compile(rf"""{_REFERENCE}|'(?P<single>[^']*+)'|"(?P<double>(?:\\.|[^"\\])*+)\"""")
 _MAX_FILLED = 2**24
 
 
 class Variables:
-    def __init__(self, given: Mapping[str, str], automatic: Mapping[str, str]) -> None:
+    def __init__(
+        self, given: Mapping[str, str], automatic: Mapping[str, str], escape: str = "\\"
+    ) -> None:
         """`given` count only once an ARG names them. `automatic` are known to any FROM."""
+        sign = re.escape(escape)
+        quoted = rf"""'(?P<single>[^']*+)'|"(?P<double>(?:{sign}.|[^"{sign}])*+)\""""
+        self._in_text = re.compile(f"{sign}(?P<escaped>.)|{_REFERENCE}")
+        self._in_word = re.compile(f"{self._in_text.pattern}|{quoted}")
         self._given, self._room = given, _MAX_FILLED
         self._arguments = self._outer = dict(automatic)
         self._env: dict[str, str] = {}
@@ -37,22 +41,22 @@ class Variables:
         self._env.update({name: self.word(value) for name, _, value in pairs})
 
     def word(self, text: str) -> str:
-        return self._fill(_IN_WORD, text, ChainMap(self._env, self._arguments))
+        return self._fill(self._in_word, text, ChainMap(self._env, self._arguments))
 
     def outer_word(self, text: str) -> str:
         """With only the ARGs before the first FROM."""
-        return self._fill(_IN_WORD, text, self._outer)
+        return self._fill(self._in_word, text, self._outer)
 
     def text(self, text: str) -> str:
         """Quotes mean nothing in it."""
-        return self._fill(_IN_TEXT, text, ChainMap(self._env, self._arguments))
+        return self._fill(self._in_text, text, ChainMap(self._env, self._arguments))
 
     def _fill(self, pattern: re.Pattern[str], text: str, values: Mapping[str, str]) -> str:
         def filled(found: re.Match[str]) -> str:
             if found.lastgroup in ("escaped", "single"):
                 return found[found.lastgroup]
             if found.lastgroup == "double":
-                return self._fill(_IN_TEXT, found["double"], values)
+                return self._fill(self._in_text, found["double"], values)
             value = values.get(found["bare"] or found["braced"])
             is_set = bool(value) if found["colon"] else value is not None
             if found["sign"] == ("+" if is_set else "-"):
