@@ -10,9 +10,12 @@ from typer.testing import CliRunner
 
 from geode_sandbox.cli.app import app
 from geode_sandbox.core.errors import EngineError
+from geode_sandbox.sandbox.docker.engine import connect
 from geode_sandbox.sandbox.images import recipe, toolbox
+from geode_sandbox.sandbox.images.delivery import deliver
+from geode_sandbox.sandbox.images.finding import find_image
 from tests.helpers import docker, gsb
-from tests.images import busybox, empty
+from tests.images import busybox, derived, empty
 
 
 @pytest.fixture
@@ -31,7 +34,7 @@ def images(*arguments):
 @pytest.fixture
 def registry():
     """A registry on loopback that takes any push below /v2/site, and lists the manifests."""
-    manifests, sizes = [], {}
+    manifests, sizes, bodies = [], {}, {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def answer(self, status, **headers):
@@ -50,12 +53,22 @@ def registry():
             return data
 
         def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
+            if "/manifests/" in self.path:
+                self.do_HEAD()
+                self.wfile.write(bodies.get(self.path, b""))
+            else:
+                self.send_response(200)
+                self.end_headers()
 
         def do_HEAD(self):
+            if body := bodies.get(self.path):
+                facts = {"Content_Length": len(body), "Content_Type": json.loads(body)["mediaType"]}
+                digest = f"sha256:{hashlib.sha256(body).hexdigest()}"
+                return self.answer(200, Docker_Content_Digest=digest, **facts)
             size = sizes.get(self.path.rpartition("/")[2])
-            self.answer(200 if size else 404, Content_Length=size or 0, Content_Type="text/plain")
+            return self.answer(
+                200 if size else 404, Content_Length=size or 0, Content_Type="text/plain"
+            )
 
         def do_POST(self):
             self.answer(202, Location="/v2/site/upload", Docker_Upload_UUID="1")
@@ -72,6 +85,8 @@ def registry():
         def keep(self):
             digest = f"sha256:{hashlib.sha256(data := self.body()).hexdigest()}"
             sizes[digest] = len(data)
+            if "/manifests/" in self.path:
+                bodies[self.path] = bodies[f"{self.path.rpartition('/')[0]}/{digest}"] = data
             return digest
 
         def handle(self):
@@ -117,6 +132,25 @@ def test_a_push_leaves_no_tag_of_its_own_even_when_it_is_refused(small, registry
     with pytest.raises(EngineError, match="docker login"):
         images("push", f"{address}/other")
     assert address not in docker("images")
+
+
+def test_an_image_is_pushed_unless_a_registry_has_it_by_its_name(registry):
+    """With a digest and an unpublished name, it is as the containerd store shows a local build."""
+    (address, manifests), engine = registry, connect()
+    there, local = f"{address}/site/there:1", f"{address}/site/local:1"
+    source = derived(busybox(), f"LABEL address={address}")
+    try:
+        for name in (there, local):
+            docker("tag", source, name)
+        docker("push", there)
+        names = [
+            deliver(engine, find_image(engine, name, print), f"{address}/site", print)
+            for name in (there, local)
+        ]
+    finally:
+        docker("image", "rm", there, local, source)
+    assert names[0] == there and names[1].startswith(f"{address}/site/task:")
+    assert [path.split("/")[3] for path in manifests] == ["there", "task"]
 
 
 @pytest.mark.parametrize(

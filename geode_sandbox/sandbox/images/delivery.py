@@ -1,5 +1,7 @@
 """Takes images from this machine's engine to where others can pull them. Every function blocks."""
 
+from docker.errors import APIError
+
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.docker.engine import Engine, failure
 from geode_sandbox.sandbox.images.build_lock import build_lock
@@ -27,14 +29,25 @@ def push(engine: Engine, source: str, name: str, report: Report) -> None:
 
 def deliver(engine: Engine, image: Image, repository: str | None, report: Report) -> str:
     """A name by which a node can find it. With no repository, the node must have it already."""
-    details = engine.api.inspect_image(image.id)  # type: ignore[no-untyped-call]
-    was_pulled = details.get("RepoDigests") and not image.name.startswith(OUR_PREFIX)
-    if was_pulled or not repository:
+    if not repository or _is_published(engine, image):
         return image.name
     name = f"{repository}/task:{image.id.removeprefix('sha256:')[:32]}"
     with build_lock(name, report):
         push(engine, image.id, name, report)
     return name
+
+
+def _is_published(engine: Engine, image: Image) -> bool:
+    """A digest alone does not show it: Podman and the containerd store give every image one."""
+    details = engine.api.inspect_image(image.id)  # type: ignore[no-untyped-call]
+    digests = {each.partition("@")[2] for each in details.get("RepoDigests") or ()}
+    if not digests or image.name.startswith(OUR_PREFIX):
+        return False
+    try:
+        found = engine.api.inspect_distribution(image.name)  # type: ignore[no-untyped-call]
+    except APIError:
+        return False
+    return found["Descriptor"]["digest"] in digests
 
 
 def docker(engine: Engine, report: Report, summary: str, *arguments: str) -> None:
