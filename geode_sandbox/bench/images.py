@@ -56,7 +56,7 @@ class Images:
                 if not (found := builder.ready):
                     is_needed = await engine.run(builder.needs_network)
                     async with self._networks.open(is_needed, report) as network:
-                        found = await engine.run(builder.build, network)
+                        found = await engine.run(builder.build, network, settings.policy.container)
                 image = await self.backend.deliver(found.image, settings.image_registry, report)
                 return found._replace(image=image)
         except TimeoutError as error:

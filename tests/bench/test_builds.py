@@ -162,12 +162,12 @@ from parent as unused
 run false
 from parent
 arg AGAIN
-run --mount=type=cache,target=/cache touch /cache/a && mkdir /data && echo $FOR `
+run --mount=type=cache,target=/cache touch /cache/a && mkdir -m 1777 /data && echo $FOR `
   # A comment.
 
   $KEPT $AGAIN >/data/said
 user 7
-workdir /tmp
+workdir /data
 workdir own
 copy *.txt .
 copy a.txt b.txt /both
@@ -175,7 +175,7 @@ user root
 """.replace("\n", "\r\n")
     files = {"environment/Dockerfile": text + "COPY <<END /slash\na\\b`$\nEND"}
     files |= {"environment/a.txt": "", "environment/b.txt": ""}
-    show = "cat /data/said /slash; stat -c %u:%a /tmp .; ls /tmp/own /both"
+    show = "cat /data/said /slash; stat -c %u:%a /data /data/own; ls /data/own /both"
     make_task(tmp_path / "tasks/usual", show, files=files)
 
     trials = await run(tmp_path)
@@ -185,8 +185,20 @@ user root
     shown = tmp_path / "job" / trials["usual"].name / "verifier/test-stdout.txt"
     assert shown.read_text().split() == [
         *("linux", "kept", "again", "a\\b$", "0:1777", "7:755"),
-        *("/both:", "a.txt", "b.txt", "/tmp/own:", "a.txt", "b.txt"),
+        *("/both:", "a.txt", "b.txt", "/data/own:", "a.txt", "b.txt"),
     ]
+
+
+async def test_a_step_has_the_policys_memory_and_cpus(home, tmp_path):
+    cpu = "$(cat /sys/fs/cgroup/cpu.max /sys/fs/cgroup/cpu/cpu.cfs_quota_us | cut -d' ' -f1)"
+    hog = "exec dd if=/dev/zero of=/dev/null bs=400M count=1"
+    make_task(tmp_path / "tasks/hog", files=dockerfile(f'RUN [ "{cpu}" = 50000 ] && {hog}'))
+    policy = choose_policy("benchmark").overridden({"container": {"memory": "256M", "cpus": 0.5}})
+
+    trials = await run(tmp_path, policy=policy)
+
+    assert outcomes(trials) == {"hog": UNBUILT}
+    assert "want of memory" in trials["hog"].detail
 
 
 async def test_a_named_network_is_the_engines_own(home, tmp_path, site):

@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.docker.engine import Engine
@@ -35,6 +36,7 @@ OUR_BASE = "geode-sandbox/base"
 """A Dockerfile's name for our own base image, whose real tag changes with our version."""
 
 _MAX_DOCKERFILE = 2**20
+_CPU_PERIOD = 100_000
 _NEEDS_BUILDKIT = re.compile("unknown (instruction|flag)|requires BuildKit", re.I)
 _CLASSIC_IS_STRICTER = re.compile("more than one source|no source files|unable to convert uid")
 _NO_NETWORK = re.compile(
@@ -101,10 +103,12 @@ class Builder:
         triggers = (each.triggers for each in self._handed_down().values())
         return bool(names & {"RUN", "ADD", "ONBUILD"}) or any(triggers)
 
-    def build(self, network: BuildNetwork) -> Obtained:
+    def build(self, network: BuildNetwork, limits: ContainerPolicy) -> Obtained:
+        """Behind our proxy, each step has the memory and the CPUs of `limits`."""
         with build_lock(self._tag, self._report):
             if not inspect_image(self._engine, self._tag, self._tag):
-                self._run(self._confined(network) if network.is_confined else self._file, network)
+                file = self._confined(network) if network.is_confined else self._file
+                self._run(file, network, limits)
             return Obtained(find_image(self._engine, self._tag, self._report), self._replaced)
 
     def _cached(self) -> Obtained | None:
@@ -144,7 +148,7 @@ class Builder:
     def _handed_down(self) -> dict[str, Base]:
         return {name: _as_base(self._engine, image) for name, image in self._bases.items()}
 
-    def _run(self, file: Dockerfile, network: BuildNetwork) -> None:
+    def _run(self, file: Dockerfile, network: BuildNetwork, limits: ContainerPolicy) -> None:
         source, text, env = self._source, str(_labelled(file)), dict(os.environ)
         arguments = dict(source.arguments)
         if network.proxy:
@@ -157,6 +161,7 @@ class Builder:
             arguments |= {name: (network.proxy or {}).get(name, "") for name in _PROXY_ARGUMENTS}
         options = [f"--build-arg={name}={value}" for name, value in arguments.items()]
         options += [f"--target={source.target}"] if source.target else []
+        options += _limiting(limits) if network.proxy else []
         options += [f"--network={network.name}", "--force-rm"]
         options += [f"--label={BUILT_LABEL}=1", f"--tag={self._tag}"]
         with tempfile.TemporaryDirectory() as folder:
@@ -211,6 +216,12 @@ def _as_base(engine: Engine, image: Image) -> Base:
     return Base(image.env, shell, triggers, image.platform, image.user, image.workdir)
 
 
+def _limiting(limits: ContainerPolicy) -> list[str]:
+    """Only the classic builder takes these."""
+    memory = [f"--memory={limits.memory}", f"--memory-swap={limits.memory}"]
+    return [*memory, f"--cpu-period={_CPU_PERIOD}", f"--cpu-quota={int(limits.cpus * _CPU_PERIOD)}"]
+
+
 def _labelled(file: Dockerfile) -> Dockerfile:
     """The classic builder leaves an image with no name for each earlier stage. `gc` finds those."""
     label, instructions = Instruction("LABEL", f"{BUILT_LABEL}=1"), list(file.instructions)
@@ -238,6 +249,8 @@ def _hint(log: str, network: BuildNetwork) -> str:
         return " Its syntax needs BuildKit: Docker 23 or newer, with the buildx plug-in."
     if network.proxy and _CLASSIC_IS_STRICTER.search(log):
         return f" BuildKit may accept it, but cannot be confined. {UNCONFINE}"
+    if network.proxy and log.rstrip().endswith("non-zero code: 137"):
+        return " A step was killed, probably for want of memory. See --memory."
     if network.refusals:
         return f" {network.refusals[-1]}"
     if network.proxy and _NO_NETWORK.search(log):
