@@ -21,7 +21,7 @@ PIECES = [
 def confined(text, triggers=()):
     file = replace_bases(parse(text), Variables({}, {}), str)
     file = arrange_stages(file, None, ())
-    bases = {"a": Base({}, triggers=triggers, platform="linux/amd64")}
+    bases = {"a": Base({}, triggers=triggers, platform="linux/amd64", volumes=["/data"])}
     return confine(file, Variables({}, {}), bases, "tools", is_online=True)
 
 
@@ -94,6 +94,8 @@ def test_the_engine_is_given_whole_lines_and_no_add_but_of_local_files(head, pie
         ("FROM --platform=linux/s390x a", [], "the one here is for linux/amd64"),
         ("FROM a AS b/c", [], "cannot be used"),
         ("RUN <<END\ntrue", [], "heredoc with no end"),
+        ("ENV D=/data/db\nRUN init $D", [], "names /data, a volume of its base"),
+        pytest.param("ARG a=1\n" * 10_000, [], "over 10000 steps", id="long"),
         ("RUM true", [], "unknown instruction: RUM true"),
         ("ENV a=a\n" + "ENV a=$a$a\n" * 40, [], "over 16 MiB"),
     ],
@@ -101,3 +103,7 @@ def test_the_engine_is_given_whole_lines_and_no_add_but_of_local_files(head, pie
 def test_what_cannot_be_confined_is_refused_by_name(lines, triggers, message):
     with pytest.raises(BuildFailed, match=message):
         confined(f"FROM a\n{lines}", triggers)
+
+
+def test_a_path_that_only_looks_like_a_volume_of_the_base_is_not_refused():
+    assert confined("FROM a\nRUN touch /app/data /database").instructions[-1].name == "RUN"

@@ -213,7 +213,8 @@ def _find(engine: Engine, name: str, asked: str, report: Report) -> Image:
 def _as_base(engine: Engine, image: Image) -> Base:
     config = engine.api.inspect_image(image.id).get("Config") or {}  # type: ignore[no-untyped-call]
     shell, triggers = config.get("Shell") or (), config.get("OnBuild") or ()
-    return Base(image.env, shell, triggers, image.platform, image.user, image.workdir)
+    volumes = list(config.get("Volumes") or ())
+    return Base(image.env, shell, triggers, image.platform, image.user, image.workdir, volumes)
 
 
 def _limiting(limits: ContainerPolicy) -> list[str]:

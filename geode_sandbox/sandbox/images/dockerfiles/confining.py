@@ -52,6 +52,7 @@ class Base(NamedTuple):
     platform: str = ""
     user: str = ""
     workdir: str = ""
+    volumes: Sequence[str] = ()
 
 
 def confine(
@@ -98,6 +99,7 @@ class _Writer:
             case "ONBUILD":
                 _check_trigger(each.text)
             case "RUN":
+                self._refuse_lost_writes(each)
                 each = self._run(each)
             case "ADD" | "COPY":
                 each = self._copy(each.without("link"))
@@ -133,6 +135,16 @@ class _Writer:
             # Given no group, the classic builder would need one with the user's name.
             flags = f"--from={self._tools}", f"--chown={owner[1]}{owner[2] or ':0'}"
             self.stage.append(listing("COPY", _EMPTY_FOLDER, f"{folder}/", flags=flags))
+
+    def _refuse_lost_writes(self, run: Instruction) -> None:
+        """The classic builder discards them without a word, and no stage can drop a volume."""
+        for volume in self._bases[self._name].volumes if self._is_online else ():
+            script = self._variables.text("\n".join([run.text, *(e.body for e in run.heredocs)]))
+            if re.search(rf"(?<![\w./-]){re.escape(volume.rstrip('/'))}(?![\w.-])", script):
+                raise BuildFailed(
+                    f"Its Dockerfile has a RUN that names {one_line(volume, 200)}, a volume of its "
+                    f"base image. A confined build would lose what it writes there. {UNCONFINE}"
+                )
 
     def _run(self, run: Instruction) -> Instruction:
         if folders := [found[1] for found in map(_MOUNT_POINT.fullmatch, run.flags) if found]:
