@@ -45,6 +45,8 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
 def _commands(scratch: Path, repo: Path, size: str) -> Iterator[Row]:
     twin, model = scratch / "twin", replay_model(scratch, f"echo {_MARK} >> note")
     copying = run("cp", "-a", repo, twin)
+    for folder in (repo, twin):
+        _git(folder, "status")  # Until its index is refreshed, git reads every file.
     work = partial(gsb, "run", "Work.", "-m", model, "--repo", repo, "--json")
     yield beside(f"first `run`, {size}", work("--rm", expected="/note"), copying, "cp -a")
     yield beside("a later `run`", ran := work(expected="/note"), copying, "cp -a")
@@ -84,6 +86,7 @@ def _commands(scratch: Path, repo: Path, size: str) -> Iterator[Row]:
 
 
 async def _tools(scratch: Path, repo: Path, size: str) -> AsyncIterator[Row]:
+    _git(repo, "status")
     finding = run("find", repo, "-name", "*.mark")
     searching = run("sh", "-c", f'! git -C "$0" grep -n {_MARK}', repo)
     status, began = _git(repo, "status", "--short"), time.perf_counter()
