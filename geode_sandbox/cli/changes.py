@@ -38,11 +38,9 @@ def diff(session: o.SessionName = None, json: o.Json = False) -> None:
         names = ignored_names(ignored, _PATHS_NAMED)
         complain(f"Ignored, so not in the patch ({gone or '`cp` fetches them'}): {names}")
     if left_out:
-        names = ", ".join(short_path(change.path) for change in left_out[:_PATHS_NAMED])
-        more = f" and {len(left_out) - _PATHS_NAMED} more" * (len(left_out) > _PATHS_NAMED)
         is_lost = any(e and e.is_file and not e.stored for _, _, e in left_out)
         fate = gone if gone and is_lost else "`apply` fetches them"
-        complain(f"Too large for the patch ({fate}): {names}{more}")
+        complain(f"Too large for the patch ({fate}): {_named([c.path for c in left_out])}")
     if warning := records.blind_spot():
         complain(warning)
 
@@ -100,8 +98,13 @@ def copy(
     if json:
         print_json({"session": records.record.id, "path": str(written), "skipped": skipped})
     if skipped:
-        names = ", ".join(map(one_line, skipped[:_PATHS_NAMED]))
-        complain(f"Skipped, as links that lead outside, special files or your own .git: {names}")
+        kinds = "links that lead outside, special files, git's settings or your own .git"
+        complain(f"Skipped, as {kinds}: {_named(skipped)}")
+
+
+def _named(paths: list[str]) -> str:
+    more = f" and {len(paths) - _PATHS_NAMED} more" * (len(paths) > _PATHS_NAMED)
+    return ", ".join(map(short_path, paths[:_PATHS_NAMED])) + more
 
 
 def _coloured(line: str) -> str:

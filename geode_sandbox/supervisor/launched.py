@@ -108,7 +108,7 @@ class LaunchedSession(Session):
 
     async def fetch(self, path: str, destination: Path) -> list[str]:
         """`download`, as root."""
-        with Landing(destination) as landing, ExitStack() as files:
+        with Landing(destination, whole_git=True) as landing, ExitStack() as files:
             feed = land_pack(landing, files)
             await self._must(
                 "download", path=path, user="root", sink=lambda d: in_thread(partial(feed, d))

@@ -197,7 +197,7 @@ class Session:
         return await self._transfer("upload", source=os.fspath(source), path=path)
 
     async def download(self, path: str, destination: StrPath) -> list[str]:
-        """The reverse of `upload`. Gives the links that were skipped for pointing outside."""
+        """The reverse of `upload`. Gives the paths that were skipped as unsafe, as `cp` does."""
         with Landing(Path(destination)) as landing, ExitStack() as files:
             feed = land_pack(landing, files)
             await self._transfer("download", path=path, sink=lambda d: in_thread(partial(feed, d)))

@@ -124,7 +124,7 @@ class Sidecars:
         with scratch_file() as archive:
             archive.writelines(self.containers[name].archive(path))
             archive.seek(0)
-            land_tar(archive, destination)
+            land_tar(archive, destination, whole_git=True)
 
     def remove(self) -> None:
         remove_containers(self._engine, self._owner, self._session)

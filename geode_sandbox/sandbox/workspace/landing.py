@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 MAX_BYTES = 20 * 2**30
 MAX_ENTRIES = 1_000_000
 
+# The rest of a `.git` can name programs, which a mere `git status` on the host would run.
+_GIT_DATA = {"HEAD", "index", "info", "logs", "objects", "packed-refs", "refs", "shallow"}
+
 
 class Landing:
     """Writes entries at or below `destination`, and nowhere else.
@@ -35,16 +38,18 @@ class Landing:
     turns a failure of the host's disk into `ApplyRefused`.
     """
 
-    def __init__(self, destination: Path) -> None:
+    def __init__(self, destination: Path, whole_git: bool = False) -> None:
+        """`whole_git` is for a tree that is on its way to another container."""
         self.destination = Path(os.path.abspath(destination))
         self.skipped: list[str] = []
-        """Links that point outside, and each `.git` of the host's that was left alone."""
+        """Links that point outside, each `.git` of the host's, and a new one's settings."""
+        self._whole_git = whole_git
         self._files: set[str] = set()
         self._bytes = 0
         self._entries = 0
         # No entry can replace a folder, so one that was seen to be real stays real.
         self._folders: set[str] = set()
-        self._host_git: dict[str, bool] = {}
+        self._barred: set[str] = set()
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +68,7 @@ class Landing:
 
     def folder(self, rel: str, mode: int) -> None:
         """Make a folder. One that exists is merged into, and keeps its mode."""
-        if self._admit(rel):
+        if self._admit(rel, is_folder=True):
             self._make_folder(rel, mode & 0o777 | 0o700)
 
     @contextmanager
@@ -106,7 +111,7 @@ class Landing:
         self._count(entries=1)
         self.skipped.append(rel or self.destination.name)
 
-    def _admit(self, rel: str) -> bool:
+    def _admit(self, rel: str, is_folder: bool = False) -> bool:
         """Check an entry and make the folders above it. False if it is to be skipped."""
         if rel and not stays_inside(rel):
             raise ApplyRefused(
@@ -114,28 +119,32 @@ class Landing:
                 "Copy the files that you need one by one."
             )
         self._count(entries=1)
-        if rel and rel.rpartition("/")[0] in self._folders:
-            return not self._is_host_git(rel)
-        if self._is_host_git(""):
-            return False
-        if not self._folders:
-            self.destination.parent.mkdir(parents=True, exist_ok=True)
-        for folder in ("", *parents(rel)) if rel else ():
-            if self._is_host_git(folder):
-                return False
-            self._make_folder(folder, 0o777)
-        return not self._is_host_git(rel)
+        if not (rel and rel.rpartition("/")[0] in self._folders):
+            if not self._folders and not self._is_barred("", bool(rel) or is_folder):
+                self.destination.parent.mkdir(parents=True, exist_ok=True)
+            for folder in ("", *parents(rel)) if rel else ():
+                if self._is_barred(folder, is_folder=True):
+                    return False
+                self._make_folder(folder, 0o777)
+        return not self._is_barred(rel, is_folder)
 
-    def _is_host_git(self, rel: str) -> bool:
-        """Whether this is a `.git` that was there before we first met its name."""
-        name = rel.rpartition("/")[2] if rel else self.destination.name
-        if not enters_git(name):
+    def _is_barred(self, rel: str, is_folder: bool) -> bool:
+        if rel in self._barred:
+            return True
+        if rel in self._folders:
             return False
-        if rel not in self._host_git:
-            self._host_git[rel] = os.path.lexists(self.destination / rel)
-            if self._host_git[rel]:
-                self.skip(rel)
-        return self._host_git[rel]
+        above, name = f"/{self.destination}/{rel}".removesuffix("/").split("/")[-2:]
+        if enters_git(name):
+            # One that is a file or a link sends git to a folder with any other name.
+            is_barred = os.path.lexists(self.destination / rel) or not (
+                is_folder or self._whole_git
+            )
+        else:
+            is_barred = enters_git(above) and name not in _GIT_DATA and not self._whole_git
+        if is_barred:
+            self._barred.add(rel)
+            self.skip(rel)
+        return is_barred
 
     def _make_folder(self, rel: str, mode: int) -> None:
         if rel in self._folders:
@@ -192,10 +201,13 @@ class _MeteredFile(io.BufferedWriter):
         return super().write(data)
 
 
-def land_tar(stream: IO[bytes], destination: Path) -> list[str]:
+def land_tar(stream: IO[bytes], destination: Path, whole_git: bool = False) -> list[str]:
     """Unpack an engine's archive, whose first entry becomes `destination`. Gives the skipped."""
     try:
-        with Landing(destination) as landing, tarfile.open(fileobj=stream, mode="r|") as archive:
+        with (
+            Landing(destination, whole_git) as landing,
+            tarfile.open(fileobj=stream, mode="r|") as archive,
+        ):
             _land_members(archive, landing)
     except tarfile.TarError as error:
         raise ApplyRefused(

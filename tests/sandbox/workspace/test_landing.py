@@ -14,7 +14,9 @@ from geode_sandbox.sandbox.workspace.landing import Landing, land_tar
 from tests.sandbox.workspace.trees import (
     Link,
     Program,
+    git,
     hostile_paths,
+    make_repo,
     quick,
     read_tree,
     scratch,
@@ -99,6 +101,21 @@ def test_links_that_lead_outside_and_the_hosts_git_are_skipped(tmp_path):
     assert landing.skipped == [*links, ".git", "sub/.git"]
     fresh = {"new/.git/HEAD": b"new", "new/.git/index": b"new"}
     assert read_tree(folder, with_git=True) == before | fresh
+
+
+@pytest.mark.parametrize("whole_git", [False, True])
+def test_a_new_git_folder_brings_its_history_and_nothing_that_git_would_run(tmp_path, whole_git):
+    repo = make_repo(tmp_path / "repo", {"a": b"1"})
+    git(repo, "config", "core.fsmonitor", "touch ran #")
+    write_tree(repo, {".git/hooks/x": b"", ".git/hooks/y": b"", "file/.git": b"gitdir: x"})
+    write_tree(repo, {"link/.git": Link("../file")})
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as tar:
+        tar.add(repo, "repo")
+    skipped = land_tar(io.BytesIO(stream.getvalue()), out := tmp_path / "out", whole_git)
+    unsafe = [".git/COMMIT_EDITMSG", ".git/config", ".git/hooks", "file/.git", "link/.git"]
+    assert skipped == ([] if whole_git else unsafe)
+    assert git(out, "status", "--short", "a") == "" and git(out, "show", "HEAD:a") == "1"
+    assert (out / "ran").exists() == whole_git
 
 
 @pytest.mark.parametrize("limit", ["MAX_BYTES", "MAX_ENTRIES"])
