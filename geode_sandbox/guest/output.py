@@ -68,6 +68,10 @@ class Capture:
         self._spill.add(data)
         self._tail = (self._tail + data[-half:])[-half:]
 
+    @property
+    def is_cut(self) -> bool:
+        return self._total > self._limit
+
     def text(self) -> str:
         head = self._head.decode(errors="replace")
         if self._spill is None:

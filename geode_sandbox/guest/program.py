@@ -71,7 +71,11 @@ async def run(stream: Stream, processes: Processes, tag: int) -> wire.Fields:
                 lambda: child.code is not None, read=list(pipes.open), deadline=deadline
             )
             await pipes.pump(ready)
-        outcome["exit_code"] = child.code
+            if "searches" in request and capture.is_cut:  # Only the first matches are shown.
+                await processes.end(tag)
+                break
+        else:
+            outcome["exit_code"] = child.code
     except Interrupted as interruption:
         if request.get("script"):
             child.kill()  # As with the session's shell: no more of the script may run.

@@ -103,3 +103,12 @@ async def test_grep_sets_its_remark_on_a_binary_file_apart(box):
     await sh(box, r"(echo x; seq 100000; printf '\0') > a; echo x | tee b > c")
     *found, remark = (await box.call("grep", pattern="x")).output.splitlines()
     assert found == ["a:1:x", "b:1:x", "c:1:x"] and "binary file" in remark
+
+
+async def test_grep_stops_once_it_has_more_than_it_can_show(box):
+    await sh(box, "seq 7000 | tee many-{1..150} > /dev/null")
+    result = await box.call("grep", pattern=".")
+    assert result.status == "ok" and "[Cut:" in result.output and not result.notes
+    # The guest's log of the search is as long as what it read of the output.
+    sizes = await box.call("bash", command="stat -c %s $(ls -t /.geode-run/output-* | head -1)")
+    assert int(sizes.output) < 8 * 2**20
