@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from geode_sandbox.core.files import Change, Entry
 from geode_sandbox.guest import pack, wire
-from geode_sandbox.guest.places import parent
+from geode_sandbox.guest.places import WORKSPACE, parent, within
 
 _NOT_NORMAL = re.compile(r"\0|/\.{0,2}(?:/|\Z)")
 
@@ -65,8 +65,9 @@ class Index:
         self.update((path, after) for path, _, after in changes)
 
     def compare(self, listing: bytes) -> tuple[list[Sighting], list[str]]:
-        """Each path that the listing speaks for, and the folders that it could not see into."""
+        """Each path that the listing has news of, and the folders that it could not see into."""
         seen: dict[str, Sighting] = {}
+        same: set[str] = set()
         emptied: dict[str, None] = {}
         unseen: set[str] = set()
         for record in pack.read_listing(listing):
@@ -80,6 +81,9 @@ class Index:
             if above and not above.is_folder:
                 continue  # A watch on a folder that has moved, where a link now has its name.
             before = self.get(path)
+            if before and path not in seen and _is_no_news(record, before):
+                same.add(path)
+                continue
             seen[path] = Sighting(path, before, to_entry(record), record.flags)
             if record.flags & pack.TREE or (
                 path in self._folders and not stat.S_ISDIR(record.mode)
@@ -87,9 +91,16 @@ class Index:
                 emptied[path] = None
         for top in emptied:
             for path, entry in self.below(top):
-                if path not in seen and not _is_in_any(path, unseen):
+                if path not in same and path not in seen and not _is_in_any(path, unseen):
                     seen[path] = Sighting(path, entry, None, 0)
         return list(seen.values()), sorted(unseen)
+
+
+def _is_no_news(record: pack.Record, known: Entry) -> bool:
+    """True of nearly all the files in a full listing, which then need no more work."""
+    is_the_images = not (known.tracked or known.seen_ns or within(record.path, WORKSPACE))
+    is_same = known.is_file and not record.flags and record[1:7] == known[:6]
+    return is_same and (known.tracked or is_the_images)
 
 
 def _is_in_any(path: str, folders: set[str]) -> bool:

@@ -24,7 +24,7 @@ def compared(index, *records):
 
 def test_a_listed_tree_speaks_for_all_below_it_and_nothing_beside_it(index):
     listing = pack.encode("/a", FOLDER.mode, flags=pack.TREE), pack.encode("/a/g", FILE.mode)
-    states = {"/a": FOLDER, "/a/g": FILE, "/a/b": None, "/a/b/f": None}
+    states = {"/a": FOLDER, "/a/b": None, "/a/b/f": None}
     assert compared(index, *listing) == (states, [])
     assert compared(index, pack.encode("/a", FOLDER.mode)) == ({"/a": FOLDER}, [])
 
