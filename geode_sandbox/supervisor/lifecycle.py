@@ -181,15 +181,11 @@ async def branch(parent: Wiring, name: str | None, keep: bool) -> AsyncIterator[
     async def provide(opener: Opener) -> tuple[Sandbox, Tracker]:
         # First: a fork that had the files but no conversation would start the task over.
         await parent.agent.bequeath(record.id)
-        recorder = parent.recorder
-        return await opener.fork(
-            parent.records, recorder.sandbox.container, recorder.closer.tracker
-        )
+        return await opener.fork(parent.records, parent.recorder)
 
     with SessionLock(state, record.id):
         Sessions(state).add(record)
         records = Records(state, record)
-        records.log.blobs.share(original.key, record.key)
         async with (
             ModelLoader(options, eager=False) as loader,
             running(records, parent.watchers, loader, provide) as wiring,

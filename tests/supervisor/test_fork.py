@@ -1,8 +1,11 @@
+import re
+
 import pytest
 
 from geode_sandbox import Session
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice
+from geode_sandbox.sandbox.sandbox import Sandbox
 from tests import images
 from tests.helpers import make_repo
 from tests.mocks.chat import MockChat
@@ -105,3 +108,24 @@ async def test_a_sparse_terabyte_is_not_copied(home, tmp_path):
         await bash(session, "truncate -s 1T /tmp/huge")
         with pytest.raises(UsageError, match=r"/tmp/huge .* 1024 GiB.* Remove"):
             await session.fork().__aenter__()
+
+
+async def test_a_fork_reads_back_only_what_changed_during_the_copy(home, monkeypatch):
+    async def commit(container, labels):
+        await bash(parent, "cp -p a /tmp/old; echo 2 > a; touch -r /tmp/old a")
+        read_back.clear()
+        return await real_commit(container, labels)
+
+    async def ask(sandbox, request, *rest, **options):
+        read_back.extend(request["paths"] if request["do"] == "contents" else ())
+        return await real_ask(sandbox, request, *rest, **options)
+
+    async with Session.open(image=images.busybox()) as parent:
+        await bash(parent, "echo 1 | tee a b")
+        box = type(parent._wiring.recorder.sandbox.container)
+        real_commit, real_ask, read_back = box.commit, Sandbox.ask, []
+        monkeypatch.setattr(box, "commit", commit)
+        monkeypatch.setattr(Sandbox, "ask", ask)
+        async with parent.fork() as fork:
+            assert read_back == ["/workspace/a"]
+            assert re.findall(rb"^\+\d", await fork.diff(), re.MULTILINE) == [b"+2", b"+1"]

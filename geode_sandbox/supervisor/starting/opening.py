@@ -15,15 +15,17 @@ from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.backend import SETUP_LABEL, Backend, Box, labels_for
 from geode_sandbox.sandbox.index import Index
 from geode_sandbox.sandbox.sandbox import ContainerGone, Sandbox
+from geode_sandbox.store.blobs import Kept
 from geode_sandbox.supervisor.losses import losses
 from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.starting.ingredients import Ingredients, gather, read_repo
-from geode_sandbox.supervisor.starting.provisioning import Furnishing, Provisioner
+from geode_sandbox.supervisor.starting.provisioning import Furnishing, Provisioner, Unchanged
 from geode_sandbox.supervisor.starting.setup_cache import Manifest
 from geode_sandbox.supervisor.stored import restoring
 from geode_sandbox.supervisor.stored.records import Records, same_file
 from geode_sandbox.tools.calls import notes
 from geode_sandbox.tools.receipts.closer import give_up
+from geode_sandbox.tools.receipts.recorder import Recorder
 from geode_sandbox.tools.receipts.tracker import Tracker
 
 _MAX_COPIED_FILE = 64 * 2**30
@@ -58,12 +60,20 @@ class Opener:
         )
         return await self.provisioner.make(ingredients.image.id, furnishing)
 
-    async def fork(
-        self, parent: Records, container: Box, known: Tracker
-    ) -> tuple[Sandbox, Tracker]:
+    async def fork(self, parent: Records, recorder: Recorder) -> tuple[Sandbox, Tracker]:
         """Its first receipt holds the parent's changes, so that its diff includes them."""
+        known = recorder.closer.tracker
         _refuse_huge_files(known.index)
-        sandbox, tracker = await self._copy(container, known)
+        earlier = _tracked(known.index)
+
+        async def unchanged() -> dict[str, Kept]:
+            """As they were both before the copy and after it, change times included."""
+            await recorder.look(thorough=True)
+            parent.log.blobs.share(parent.record.key, self._records.record.key)
+            same = ((p, e) for p, e in earlier.items() if e.digest and known.index.get(p) == e)
+            return {path: Kept(entry.size, entry.digest, entry.stored) for path, entry in same}
+
+        sandbox, tracker = await self._copy(recorder.sandbox.container, known, unchanged)
         inherited = (change for change in parent.log.changes() if change.is_tracked)
         changes = net_changes([*inherited, *_drift(known.index, tracker.index)])
         # What the parent has written to the user's folder is no conflict for the fork.
@@ -163,12 +173,15 @@ class Opener:
         _, items, _ = read_repo(Path(repo), self._records.state, self._policy, _ignore)
         return [item for item in items if in_git(item.path)]
 
-    async def _copy(self, container: Box, known: Tracker) -> tuple[Sandbox, Tracker]:
+    async def _copy(
+        self, container: Box, known: Tracker, unchanged: Unchanged | None = None
+    ) -> tuple[Sandbox, Tracker]:
         self._emit(Working("Copying the container"))
         record, owner = self._records.record, self._records.state.owner
         image = await container.commit(labels_for(record.id, owner))
         tracked = {*_tracked(known.index), *known.index.once_tracked}
-        return await self.provisioner.make(image, Furnishing(known.ignore, tracked, like=container))
+        furnishing = Furnishing(known.ignore, tracked, like=container, unchanged=unchanged)
+        return await self.provisioner.make(image, furnishing)
 
     def _note(
         self, tool: str, arguments: dict[str, str], changes: list[Change], lines: list[str]

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple
 
 from geode_sandbox.config.policy import Policy
@@ -28,6 +28,8 @@ from geode_sandbox.supervisor.networking import Network
 from geode_sandbox.supervisor.stored.records import Records
 from geode_sandbox.tools.receipts.tracker import Tracker
 
+Unchanged = Callable[[], Awaitable[dict[str, Kept]]]
+
 
 class Furnishing(NamedTuple):
     """What a new container's workspace is to hold."""
@@ -40,6 +42,8 @@ class Furnishing(NamedTuple):
     """One whose volumes, the workspace among them, are copied."""
     on_volume: bool = True
     """False puts the workspace in the container's own layer, where an image can take it along."""
+    unchanged: Unchanged | None = None
+    """Asked once `like` is copied: the files whose content need not be read back."""
 
 
 class Provisioner:
@@ -84,7 +88,7 @@ class Provisioner:
         self._report("Copying the workspace")
         deposit = self._records.log.deposit(room=None)
         try:
-            sent: dict[str, Kept] = {}
+            sent = await furnishing.unchanged() if furnishing.unchanged else {}
             items = furnishing.items
             body = None if items is None else tracker.send(items, WORKSPACE, deposit, sent)
             outcome = await sandbox.begin(pristine.folders(), body, is_copy=bool(furnishing.like))
