@@ -53,7 +53,10 @@ class Database:
     def shrink(self) -> None:
         """Give the space of deleted rows back to the file system."""
         with self._lock, explained(self.path):
-            self._connection.executescript("PRAGMA incremental_vacuum")
+            # `incremental_vacuum` searches the free list for each page, so it takes quadratic time.
+            self._connection.executescript(
+                "PRAGMA auto_vacuum = FULL; PRAGMA auto_vacuum = INCREMENTAL"
+            )
             self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def _version(self) -> int:
