@@ -154,11 +154,13 @@ async def test_gc_removes_a_fork_that_was_cut_short(home):
 
 
 def test_an_image_that_another_gc_is_removing_is_no_failure():
-    def remove_image(name):
+    def remove_image(name, noprune):
         raise APIError("500", explanation=f"unrecognized image ID {name}")
 
-    engine = SimpleNamespace(api=SimpleNamespace(remove_image=remove_image))
-    assert leftovers.remove_images(engine, ["sha256:ab"]) == 0
+    engine = SimpleNamespace(
+        api=SimpleNamespace(inspect_image=lambda _: {}, remove_image=remove_image)
+    )
+    assert leftovers.remove_copies(engine, ["sha256:ab"]) == 0
 
 
 async def test_rm_frees_content_that_no_other_session_holds(home):

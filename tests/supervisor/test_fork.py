@@ -7,7 +7,8 @@ from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice
 from geode_sandbox.sandbox.sandbox import Sandbox
 from tests import images
-from tests.helpers import make_repo
+from geode_sandbox.supervisor.stored.housekeeping import remove
+from tests.helpers import docker, make_repo
 from tests.mocks.chat import MockChat
 from tests.supervisor.receipting import bash, changed, left_in_engine, policy, tree
 
@@ -129,3 +130,17 @@ async def test_a_fork_reads_back_only_what_changed_during_the_copy(home, monkeyp
         async with parent.fork() as fork:
             assert read_back == ["/workspace/a"]
             assert re.findall(rb"^\+\d", await fork.diff(), re.MULTILINE) == [b"+2", b"+1"]
+
+
+async def test_removing_a_fork_leaves_the_users_image_even_if_it_has_no_name(home):
+    container = docker("create", images.busybox(), "true").strip()
+    image = docker("commit", container).strip()
+    docker("rm", container)
+    try:
+        async with Session.open(image=image, keep=True) as parent, parent.fork(keep=True) as fork:
+            pass
+        remove([parent.id, fork.id])
+        assert left_in_engine() == []
+        assert docker("inspect", "--format={{.Id}}", image).strip() == image
+    finally:
+        docker("rmi", image)

@@ -113,7 +113,7 @@ class DockerBackend(Backend):
         return await self.run(leftovers.copied_images, self._engine, owner)
 
     async def remove_images(self, images: Collection[str]) -> int:
-        return await self.run(leftovers.remove_images, self._engine, images)
+        return await self.run(leftovers.remove_copies, self._engine, images)
 
     async def sweep(
         self, owner: str, needed: Collection[str], own_days: float, shared_days: float

@@ -42,8 +42,20 @@ def copied_images(engine: Engine, owner: str) -> dict[str, str]:
     return {image["Id"]: image["Labels"][SESSION_LABEL] for image in images}
 
 
-def remove_images(engine: Engine, images: Collection[str]) -> int:
-    return sum(_try(engine.api.remove_image, image) for image in images)
+def remove_copies(engine: Engine, images: Collection[str]) -> int:
+    """With the copies that they stand on. The engine's pruning would go on to a user's image."""
+
+    def remove(image: str) -> None:
+        parent = engine.api.inspect_image(image).get("Parent")
+        engine.api.remove_image(image, noprune=True)
+        if parent and _is_copy(engine.api.inspect_image(parent)):
+            _try(remove, parent)
+
+    return sum(_try(remove, image) for image in images)
+
+
+def _is_copy(image: dict[str, Any]) -> bool:
+    return SESSION_LABEL in (image["Config"]["Labels"] or ()) and not image["RepoTags"]
 
 
 def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
@@ -69,7 +81,7 @@ def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> i
         for image in engine.api.images(filters={"label": BUILT_LABEL, "dangling": True})
         if image["Id"] not in needed and image["Created"] < time.time() - days * 86400
     ]
-    return remove_images(engine, old)
+    return sum(_try(engine.api.remove_image, image) for image in old)
 
 
 def remove_old_setups(engine: Engine, owner: str, needed: Collection[str], days: float) -> int:
@@ -79,7 +91,7 @@ def remove_old_setups(engine: Engine, owner: str, needed: Collection[str], days:
         for image in engine.api.images(filters={"label": f"{OWNER_LABEL}={setup_owner(owner)}"})
         if image["Id"] not in needed and _last_used(engine, image) <= time.time() - days * 86400
     ]
-    return sum(_try(engine.api.remove_image, image) for image in old)
+    return remove_copies(engine, old)
 
 
 def mark_used(engine: Engine, image: str, name: str) -> None:
