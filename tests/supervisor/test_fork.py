@@ -6,8 +6,8 @@ from geode_sandbox import Session
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.events import Notice
 from geode_sandbox.sandbox.sandbox import Sandbox
-from tests import images
 from geode_sandbox.supervisor.stored.housekeeping import remove
+from tests import images
 from tests.helpers import docker, make_repo
 from tests.mocks.chat import MockChat
 from tests.supervisor.receipting import bash, changed, left_in_engine, policy, tree

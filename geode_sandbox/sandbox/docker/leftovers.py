@@ -46,12 +46,16 @@ def remove_copies(engine: Engine, images: Collection[str]) -> int:
     """With the copies that they stand on. The engine's pruning would go on to a user's image."""
 
     def remove(image: str) -> None:
-        parent = engine.api.inspect_image(image).get("Parent")
+        parent = _details(engine, image).get("Parent")
         engine.api.remove_image(image, noprune=True)
-        if parent and _is_copy(engine.api.inspect_image(parent)):
+        if parent and _is_copy(_details(engine, parent)):
             _try(remove, parent)
 
     return sum(_try(remove, image) for image in images)
+
+
+def _details(engine: Engine, image: str) -> dict[str, Any]:
+    return dict(engine.api.inspect_image(image))  # type: ignore[no-untyped-call]
 
 
 def _is_copy(image: dict[str, Any]) -> bool:
@@ -101,7 +105,7 @@ def mark_used(engine: Engine, image: str, name: str) -> None:
 
 
 def _last_used(engine: Engine, image: dict[str, Any]) -> float:
-    details = engine.api.inspect_image(image["Id"])  # type: ignore[no-untyped-call]
+    details = _details(engine, image["Id"])
     tagged = (details.get("Metadata") or {}).get("LastTagTime")
     return max(float(image["Created"]), datetime.fromisoformat(tagged).timestamp() if tagged else 0)
 
