@@ -34,7 +34,7 @@ GROUPS = (
 )
 """Each is a module here, with a `measure`."""
 
-BY_NAME = ("soak", "long_job", "kubernetes")
+BY_NAME = ("large", "soak", "long_job", "kubernetes")
 """These take minutes, or need a cluster, so they run only where they are named."""
 
 
