@@ -52,20 +52,24 @@ class _Attachment(asyncio.Protocol):
                 return
             self.status.set_result(head.partition(b"\r\n")[0].partition(b" ")[2])
             data = rest
-        view = memoryview(data)
-        while view:
-            if not self._left:
-                if len(view) < _HEADER.size:
-                    self._pending = bytes(view)
-                    return
-                self._source, self._left = _HEADER.unpack_from(view)
-                view = view[_HEADER.size :]
-            piece, view = view[: self._left], view[self._left :]
-            self._left -= len(piece)
-            if self._source == _STDOUT:
-                self.channel.receive(piece)
+        # In bulk output the engine's pieces are as small as 4 KiB, so they are passed on together.
+        self.channel.receive(b"".join(self._output_in(data)))
+
+    def _output_in(self, data: bytes) -> list[memoryview]:
+        view, pieces = memoryview(data), []
+        at, size, source, left = 0, len(data), self._source, self._left
+        while at + (0 if left else _HEADER.size - 1) < size:
+            if not left:
+                source, left = _HEADER.unpack_from(data, at)
+                at += _HEADER.size
+            piece = view[at : at + left]
+            at, left = at + len(piece), left - len(piece)
+            if source == _STDOUT:
+                pieces.append(piece)
             else:
                 self.channel.receive_complaint(piece)
+        self._pending, self._source, self._left = data[at:], source, left
+        return pieces
 
 
 async def attach(engine: Engine, container: str) -> Channel:
