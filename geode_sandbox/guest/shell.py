@@ -1,7 +1,8 @@
 """The session's one bash, which keeps its directory, variables and functions between calls.
 
-bash reads one line for each call from its stdin, so there is no loop for `break` to leave. The
-command is in a file, its output goes to a FIFO, and its exit code comes back on descriptor 9.
+bash reads one line of code for each call from its stdin, so there is no loop for `break` to leave.
+It parses that ahead of the call, and then waits for a line with the call's tag. The command is in a
+file, its output goes to a FIFO, and its exit code comes back on descriptor 9.
 Descriptor 8 is /dev/null, kept open because opening it again for each call is slow on FUSE.
 """
 
@@ -29,7 +30,8 @@ _STALL_SECONDS = 0.05
 
 # In POSIX mode `unset`, `set`, `trap` and `exec` win over functions of the same name. The command
 # is sourced outside any function, where `declare` would make its variables local.
-_CALL = rf"""{{ \builtin ulimit -Sx $__t; \builtin trap "$__s" EXIT; \exec >|{_OUTPUT} 2>&1
+_CALL = rf"""{{ __t=$?; \builtin mapfile -tn1 __f; [[ $__f ]] || \builtin exit "$__t"
+\builtin ulimit -Sx "$__f"; \builtin trap "$__s" EXIT; \exec >|{_OUTPUT} 2>&1
 {{ \builtin source {_COMMAND}; }} <&8 8>&- 9>&-
 {{ __t=$?; POSIXLY_CORRECT=1; \trap - DEBUG ERR RETURN EXIT
 \set +abefkmuvxCEHPT -Bh +o pipefail +o history; \unset -f builtin exec; }} >&8 2>&8
@@ -47,10 +49,11 @@ _SAVE = rf"""{{ POSIXLY_CORRECT=1; \unset -f builtin; \unset __f; \set +eux +o p
 _DRIVER = f"readonly __g='{_CALL}' __h='{_TIDY}' __s='{_SAVE}'; shopt -s expand_aliases\n"
 if ON_GVISOR:
     _DRIVER = _DRIVER.replace("ulimit -Sx", "true")
+_AWAIT = '\\builtin eval "$__g"\n'
 _RETURN = rb"""__t=$OLDPWD; \builtin cd -- "$PWD" || \builtin cd -P .; OLDPWD=$__t
 """
 _OWN_VARIABLE = re.compile(
-    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[ghst]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS"
+    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[fghst]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS"
     rb"|HISTCMD|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
     re.MULTILINE,
 )
@@ -86,7 +89,7 @@ class _Bash:
                 os.close(descriptor)
         os.set_blocking(self.codes, False)
         self._missed_a_line = False
-        self.send(f". {_STARTUP}\n")
+        self.send(f". {_STARTUP}\n{_AWAIT}")
 
     def send(self, text: str) -> None:
         try:
@@ -105,8 +108,7 @@ class _Bash:
     def died_before_the_command(self) -> bool:
         if self.child.code is None:
             return False
-        # One unread byte is only the empty line that follows the command.
-        return self._missed_a_line or (self.lines >= 0 and linux.unread(self.lines) > 1)
+        return self._missed_a_line or (self.lines >= 0 and linux.unread(self.lines) > len(_AWAIT))
 
     def hang_up(self) -> None:
         if self.lines >= 0:
@@ -136,8 +138,8 @@ class Shell:
         pipes = Pipes({fifo: capture.add})
         if ON_GVISOR:
             set_score(self._bash.child.pid, tag)
-        # bash reads the empty line only when it has finished with the first.
-        self._bash.send(f'__t={tag};\\builtin eval "$__g"\n\n')
+        # bash reads the second line only when it has finished with the command.
+        self._bash.send(f"{tag}\n{_AWAIT}")
         outcome: wire.Fields = {"new_shell": renewed}
         limit = LimitWatch(self._processes)
         try:
