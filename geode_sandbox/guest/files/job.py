@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .. import wire
+from ..places import WORKSPACE, Start, near, parent
 
 
 class Refusal(Exception):
@@ -20,6 +21,17 @@ class Job(NamedTuple):
     send: Callable[[bytes], None]
 
 
+def resolved(given: str) -> str:
+    """`realpath`, without going by way of the root where no link is involved. See `near`."""
+    path = step = os.path.join(Start.folder, given)
+    if near(path) != path and os.path.normpath(path) == path and os.getcwd() == WORKSPACE:
+        while step != WORKSPACE and not os.path.islink(near(step)):
+            step = parent(step)
+        if step == WORKSPACE:
+            return path
+    return os.path.realpath(path)
+
+
 def in_git(path: str) -> bool:
     return ".git" in path.lower().split("/")
 
@@ -31,9 +43,9 @@ def check_outside_git(request: wire.Fields, path: str) -> None:
 
 def open_regular(path: str, flags: int) -> tuple[int, os.stat_result]:
     """Open a regular file. Reading or writing any other kind might never end."""
-    if not flags & os.O_CREAT or os.path.exists(path):
-        _require_regular(path, os.stat(path))
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
+    if not flags & os.O_CREAT or os.path.exists(near(path)):
+        _require_regular(path, os.stat(near(path)))
+    descriptor = os.open(near(path), flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)
     try:
         status = os.fstat(descriptor)
         _require_regular(path, status)

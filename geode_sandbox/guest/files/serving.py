@@ -10,9 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from .. import linux, wire
-from ..places import Start
+from ..places import near
 from . import editing, globbing, reading, trees, writing
-from .job import Job, Refusal, check_outside_git
+from .job import Job, Refusal, check_outside_git, resolved
 
 BULK = 3
 _WORTH_SENDING = 2**15
@@ -55,7 +55,7 @@ class Worker:
     def _perform(self, request: wire.Fields, body: Iterator[bytes]) -> wire.Fields:
         path = request["path"]
         try:
-            path = os.path.realpath(os.path.join(Start.folder, path))
+            path = resolved(path)
             if request.get("locked") not in (None, path):
                 return {"status": "moved", "path": path}
             check_outside_git(request, path)
@@ -63,7 +63,8 @@ class Worker:
         except Refusal as refusal:
             return {"status": "failed", "output": str(refusal)}
         except OSError as error:
-            return {"status": "failed", "output": f"{error.filename or path}: {error.strerror}"}
+            where = path if error.filename in (None, near(path)) else error.filename
+            return {"status": "failed", "output": f"{where}: {error.strerror}"}
         except (ValueError, RecursionError, MemoryError) as error:
             return {"status": "failed", "output": f"{path}: {error!r}"}
         return {"path": path, **fields}

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from .. import wire
+from ..places import near
 from .job import Job, Refusal, open_regular
 
 _GATHER_BYTES = 2**20
@@ -21,7 +22,7 @@ def write(job: Job) -> wire.Fields:
         first.append(data)
         if (size := size + len(data)) > _GATHER_BYTES:
             break
-    if is_new := not os.path.lexists(job.path):
+    if is_new := not os.path.lexists(near(job.path)):
         make_parents(job.path)
     try:
         overwrite(job.path, itertools.chain(first, job.body), job.request["size"])
@@ -34,7 +35,7 @@ def write(job: Job) -> wire.Fields:
 
 
 def make_parents(path: str) -> None:
-    if not os.path.isdir(folder := os.path.dirname(path)):
+    if not os.path.isdir(near(folder := os.path.dirname(path))):
         try:
             os.makedirs(folder, exist_ok=True)
         except FileExistsError as error:
