@@ -12,9 +12,20 @@ T = TypeVar("T")
 
 async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = bool) -> T:
     """A cancel calls `on_cancel`, and is raised only once the work has ended."""
-    task = asyncio.ensure_future(work)
+    # With `shield`, the result would take one more turn of the event loop to arrive.
+    ended = asyncio.get_running_loop().create_future()
+
+    async def watched() -> T:
+        try:
+            return await work
+        finally:
+            if not ended.done():
+                ended.set_result(None)
+
+    task = asyncio.create_task(watched())
     try:
-        return await asyncio.shield(task)
+        await ended
+        return task.result()
     except asyncio.CancelledError:
         on_cancel()
         while not task.done():

@@ -125,6 +125,10 @@ class Deposit:
         self._file: IO[bytes] | None = None
 
     @property
+    def is_empty(self) -> bool:
+        return not self._rows and not self._files
+
+    @property
     def is_heavy(self) -> bool:
         """Whether committing would hold up the event loop."""
         return bool(self._files) or self._waiting > _MAX_ROW
@@ -196,7 +200,7 @@ class Deposit:
                     sync_path(path)
 
     def insert(self, connection: sqlite3.Connection) -> None:
-        if not self._rows and not self._files:
+        if self.is_empty:
             return
         for digest, path in self._files.items():
             if not (target := self._blobs.folder / digest.hex()).exists():

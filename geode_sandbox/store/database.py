@@ -44,10 +44,17 @@ class Database:
         with self._lock, explained(self.path):
             return self._connection.execute(sql, values).fetchall()
 
+    def insert(self, sql: str, *values: object) -> int:
+        """Gives the new row's id."""
+        with self._lock, explained(self.path):
+            return self._connection.execute(sql, values).lastrowid or 0
+
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self, is_one_statement: bool = False) -> Iterator[sqlite3.Connection]:
+        """One statement commits by itself, and does so sooner."""
         with self._lock, explained(self.path), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
+            if not is_one_statement:
+                self._connection.execute("BEGIN IMMEDIATE")
             yield self._connection
 
     def shrink(self) -> None:
@@ -114,20 +121,26 @@ def folder_lock(folder: Path, how: int = fcntl.LOCK_EX) -> Iterator[None]:
         os.close(descriptor)
 
 
-@contextmanager
-def explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
-        raise
-    except (sqlite3.OperationalError, OSError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise StorageError(
-            f"{path} cannot be used: {reason}. If its disk is full, free some space; otherwise "
-            "check its permissions, or set GEODE_SANDBOX_HOME to another folder."
-        ) from error
-    except sqlite3.DatabaseError as error:
-        raise damaged(path, error) from error
+class explained:
+    """A class, since each call passes through several, and a generator is slower."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __enter__(self) -> None:
+        return
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is None or isinstance(error, sqlite3.IntegrityError | sqlite3.ProgrammingError):
+            return
+        if isinstance(error, sqlite3.OperationalError | OSError):
+            reason = getattr(error, "strerror", None) or error
+            raise StorageError(
+                f"{self._path} cannot be used: {reason}. If its disk is full, free some space; "
+                "otherwise check its permissions, or set GEODE_SANDBOX_HOME to another folder."
+            ) from error
+        if isinstance(error, sqlite3.DatabaseError):
+            raise damaged(self._path, error) from error
 
 
 def too_new(path: Path, version: int) -> StorageError:

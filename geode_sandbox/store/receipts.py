@@ -72,12 +72,11 @@ class ReceiptLog:
     def open(self, receipt: Receipt, state: Literal["prepared", "dispatched"]) -> None:
         """Here and in `close`, the receipt takes its new state only once that is on the disk."""
         values = self._session.key, state, canonical_json(receipt.to_record())
-        self._rows[receipt.operation] = self._database.query(
-            "REPLACE INTO receipts (rowid, session, state, changes, body) VALUES (?, ?, ?, 0, ?) "
-            "RETURNING rowid",
+        self._rows[receipt.operation] = self._database.insert(
+            "REPLACE INTO receipts (rowid, session, state, changes, body) VALUES (?, ?, ?, 0, ?)",
             self._rows.get(receipt.operation),
             *values,
-        )[0][0]
+        )
         receipt.state = state
 
     def close(
@@ -85,9 +84,10 @@ class ReceiptLog:
     ) -> None:
         """Number, sign and store a receipt, in one transaction with the content that it names."""
         receipt.ended_at = time.time()
+        deposit = None if deposit is None or deposit.is_empty else deposit
         if deposit:
             deposit.sync()
-        with self._database.transaction() as connection:
+        with self._database.transaction(not deposit and not settles) as connection:
             number = self.count + 1
             chain = {"format": FORMAT, "session": self._session.id, "previous": self.head}
             record = {**receipt.to_record(), **chain, "number": number, "state": state}
