@@ -1,11 +1,10 @@
 """Us beside every peer, on each operation that they have in common."""
 
 import os
-import sqlite3
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -14,9 +13,11 @@ from benchmarks import peer
 from benchmarks.contestants.contestant import WORKSPACE
 from benchmarks.entrants import IN_SESSION, SWE_REX, UNWIRED, Entrant, entrants
 from benchmarks.files import make_tree
-from benchmarks.measuring import OURS, Row, Times, at_most, faster, ms, p99, timed, within
+from benchmarks.floors import floors
+from benchmarks.measuring import OURS, Row, Times, at_most, faster, p99, timed, within
 
 _KIB, _MIB = 2**10, 2**20
+_PRINTED = 50_000_000
 _ROUNDS = 9
 _TURN_SECONDS = 0.1
 # Long enough to give the slowest peer the hundred tries that a 99th percentile needs.
@@ -33,7 +34,8 @@ async def measure(scratch: Path) -> AsyncIterator[Row]:
         callers = [each for each in field if each.name != UNWIRED]
         for row in _calls(callers):
             yield row
-        yield Row("one durable commit (a call has two)", ms(await _commit_time(scratch)))
+        async for row in floors(scratch, _PRINTED):
+            yield row
         yield _memory(callers)
         for row in _bulk([each for each in callers if each.name != IN_SESSION], scratch):
             yield row
@@ -60,7 +62,7 @@ def _bulk(field: Sequence[Entrant], scratch: Path) -> Iterator[Row]:
     for operation, order, path, size in (
         ("read 4 KiB", "read", inside, 4 * _KIB),
         ("read 10 MiB", "read", inside, 10 * _MIB),
-        ("a command that prints 50 MB", "print_all", f"{WORKSPACE}/text", 50_000_000),
+        ("a command that prints 50 MB", "print_all", f"{WORKSPACE}/text", _PRINTED),
     ):
         for entrant in field:
             entrant.turn("fill", 0, path, size)
@@ -102,7 +104,9 @@ async def _help(field: Sequence[Entrant]) -> Row:
 
 
 def _shows_usage(command: Path) -> bool:
-    return b"usage" in subprocess.check_output([command, "--help"]).lower()
+    return (
+        b"usage" in subprocess.check_output([command, "--help"], stderr=subprocess.DEVNULL).lower()
+    )
 
 
 def _memory(field: Sequence[Entrant]) -> Row:
@@ -117,15 +121,6 @@ def _memory(field: Sequence[Entrant]) -> Row:
     row = at_most("memory in the container", sizes.pop(OURS), 15 * _MIB)
     others = (f"{size / _MIB:.1f} MiB ({name})" for name, size in sizes.items())
     return row._replace(other="\n".join(others))
-
-
-async def _commit_time(scratch: Path) -> float:
-    with closing(sqlite3.connect(scratch / "commits.db", isolation_level=None)) as database:
-        database.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE rows (text)"
-        )
-        insert = "INSERT INTO rows VALUES (zeroblob(600))"
-        return median([await timed(lambda: database.execute(insert)) for _ in range(2000)])
 
 
 def _race(
