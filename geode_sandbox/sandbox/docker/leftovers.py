@@ -59,7 +59,8 @@ def _details(engine: Engine, image: str) -> dict[str, Any]:
 
 
 def _is_copy(image: dict[str, Any]) -> bool:
-    return SESSION_LABEL in (image["Config"]["Labels"] or ()) and not image["RepoTags"]
+    labels = (image.get("Config") or {}).get("Labels") or ()
+    return SESSION_LABEL in labels and not image.get("RepoTags")
 
 
 def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> int:
