@@ -15,14 +15,22 @@ async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = bool)
     # With `shield`, the result would take one more turn of the event loop to arrive.
     ended = asyncio.get_running_loop().create_future()
 
+    def end(_: object = None) -> None:
+        if not ended.done():
+            ended.set_result(None)
+
     async def watched() -> T:
         try:
             return await work
         finally:
-            if not ended.done():
-                ended.set_result(None)
+            end()
 
-    task = asyncio.create_task(watched())
+    task: asyncio.Future[T]
+    if asyncio.isfuture(work):
+        # A closing loop cancels every task, and one around a thread's future would let go of it.
+        (task := work).add_done_callback(end)
+    else:
+        task = asyncio.create_task(watched())
     try:
         await ended
         return task.result()
