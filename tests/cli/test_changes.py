@@ -168,3 +168,21 @@ def test_what_git_takes_its_hooks_from_is_held_back(tmp_path):
         ["check.sh", "my [hooks]/pre-commit"],
     )
     assert json_of("apply", "--only", "my [hooks]")["applied"] == ["my [hooks]/pre-commit"]
+
+
+def test_a_link_on_the_way_to_a_hook_is_held_back(tmp_path):
+    repo = make_repo(tmp_path / "repo", {"check.sh": "true\n", "tools/README": "x\n"})
+    git(repo, "config", "core.hooksPath", "hooks")
+    (repo / "hooks").symlink_to("tools")
+    (repo / "tools/pre-push").symlink_to("../check")
+    (repo / "check").symlink_to("check.sh")
+    work(repo, "mkdir new; echo x > new/pre-push; ln -sfn new hooks; ln -sf new/pre-push check")
+    result = json_of("apply")
+    assert (result["applied"], result["held_back"]) == (["new/pre-push"], ["check", "hooks"])
+
+
+def test_a_link_that_would_supply_the_hooks_is_held_back(tmp_path):
+    repo = make_repo(tmp_path / "repo", {"a": "x\n"})
+    git(repo, "config", "core.hooksPath", "my tools/hooks")
+    work(repo, "mkdir -p new/hooks; echo x > new/hooks/pre-push; ln -s new 'my tools'")
+    assert json_of("apply")["held_back"] == ["my tools"]

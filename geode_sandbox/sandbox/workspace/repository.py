@@ -67,8 +67,21 @@ def hook_paths(root: Path) -> list[str]:
     except (UnusableRepo, pygit2.GitError, OSError, ValueError):
         return []
     folder = top / os.path.expanduser(chosen) if chosen else common_folder / "hooks"
-    paths = (Path(os.path.realpath(path)) for path in (folder, *folder.glob("*")))
-    return [path.relative_to(root).as_posix() for path in paths if root in path.parents]
+    hooks = [folder, *folder.glob("*")]
+    paths = {*_links_on_the_way(hooks), *(Path(os.path.realpath(path)) for path in hooks)}
+    return sorted(path.relative_to(root).as_posix() for path in paths if root in path.parents)
+
+
+def _links_on_the_way(paths: list[Path]) -> set[Path]:
+    """Each symlink that decides where one of these paths leads."""
+    links, pending = set(), list(paths)
+    while pending:
+        path = pending.pop()
+        for step in filter(os.path.islink, (path, *path.parents)):
+            if (link := Path(os.path.realpath(step.parent), step.name)) not in links:
+                links.add(link)
+                pending.append(link.parent / os.readlink(link))
+    return links
 
 
 def setting(name: str, files: list[Path]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.files import WORKSPACE, Change
 from geode_sandbox.sandbox.workspace.paths import fold, parents, relative
-from geode_sandbox.sandbox.workspace.patterns import Patterns
+from geode_sandbox.sandbox.workspace.patterns import Patterns, literally
 
 
 class _Protection:
@@ -17,9 +17,11 @@ class _Protection:
         if self._patterns.covers(fold(path)):
             return True
         # A symlink in a folder's place would supply all that is below that folder.
-        return bool(change.after and change.after.is_link) and (
-            self._holds_all_of(path)
-            or any(line.lstrip("/").startswith(fold(path) + "/") for line in self._lines)
+        if not (change.after and change.after.is_link):
+            return False
+        spellings = f"{fold(path)}/", f"{literally(fold(path))[1:]}/"
+        return self._holds_all_of(path) or any(
+            line.lstrip("/").startswith(spellings) for line in self._lines
         )
 
     def within(self, folder: str) -> "_Protection":
