@@ -30,31 +30,33 @@ _STALL_SECONDS = 0.05
 
 # In POSIX mode `unset`, `set`, `trap` and `exec` win over functions of the same name. The command
 # is sourced outside any function, where `declare` would make its variables local.
-_CALL = rf"""{{ __t=$?; \builtin mapfile -tn1 __f; [[ $__f ]] || \builtin exit "$__t"
-\builtin ulimit -Sx "$__f"; \builtin trap "$__s" EXIT; \exec >|{_OUTPUT} 2>&1
+_CALL = rf"""{{ __t=$?; \builtin mapfile -tn1 __geode; [[ $__geode ]] || \builtin exit "$__t"
+\builtin ulimit -Sx "$__geode"; \builtin trap "$__geode_save" EXIT; \exec >|{_OUTPUT} 2>&1
 {{ \builtin source {_COMMAND}; }} <&8 8>&- 9>&-
 {{ __t=$?; POSIXLY_CORRECT=1; \trap - DEBUG ERR RETURN EXIT
 \set +abefkmuvxCEHPT -Bh +o pipefail +o history; \unset -f builtin exec; }} >&8 2>&8
-\exec >&8 2>&8; \builtin echo "$__t" >&9 || \exit "$__t"; \builtin eval "$__h"; }}"""
+\exec >&8 2>&8; \builtin echo "$__t" >&9 || \exit "$__t"; \builtin eval "$__geode_tidy"; }}"""
 # Six descriptors are ours, with the one that lists them. A shell whose hard limit was lowered could
 # not tag the next call, so it exits and is replaced.
-_TIDY = r"""{ \trap - {1..31} {34..64}; __f=(/proc/self/fd/*); [[ ${#__f[@]} == 6 ]] ||
-for __t in "${__f[@]##*/}"; do [[ $__t == [01289] ]] || \exec {__t}>&-; done
-\builtin eval "$__s"; \builtin ulimit -Sx 999999999999 || \exit; }"""
-_SAVE = rf"""{{ POSIXLY_CORRECT=1; \unset -f builtin; \unset __f; \set +eux +o posix
+_TIDY = r"""{ \trap - {1..31} {34..64}; __geode=(/proc/self/fd/*); [[ ${#__geode[@]} == 6 ]] ||
+for __t in "${__geode[@]##*/}"; do [[ $__t == [01289] ]] || \exec {__t}>&-; done
+\builtin eval "$__geode_save"; \builtin ulimit -Sx 999999999999 || \exit; }"""
+_SAVE = rf"""{{ POSIXLY_CORRECT=1; \unset -f builtin; \unset __geode; \set +eux +o posix
 {{ \builtin umask -p; \builtin declare -p; \builtin declare -f; \builtin alias -p
 \builtin echo "#whole"; }} >|{_STATE}
 \builtin shopt -u inherit_errexit; \builtin shopt -s expand_aliases; }} 2>&-"""
 # Not functions, which every save would print line by line.
-_DRIVER = f"readonly __g='{_CALL}' __h='{_TIDY}' __s='{_SAVE}'; shopt -s expand_aliases\n"
+_DRIVER = f"""readonly __g='{_CALL}' __geode_tidy='{_TIDY}' __geode_save='{_SAVE}'
+shopt -s expand_aliases
+"""
 if ON_GVISOR:
     _DRIVER = _DRIVER.replace("ulimit -Sx", "true")
 _AWAIT = '\\builtin eval "$__g"\n'
 _RETURN = rb"""__t=$OLDPWD; \builtin cd -- "$PWD" || \builtin cd -P .; OLDPWD=$__t
 """
 _OWN_VARIABLE = re.compile(
-    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[fghst]|_|DIRSTACK|EPOCH\w+|FUNCNAME|GROUPS"
-    rb"|HISTCMD|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
+    rb"^declare -\S+ (?:BASH(?!_ENV|_COMPAT)\w*|__[gt]|__geode\w*|_|DIRSTACK|EPOCH\w+|FUNCNAME"
+    rb"|GROUPS|HISTCMD|LINENO|PIPESTATUS|S?RANDOM|SECONDS|SHELLOPTS|E?UID|PPID)(?:=.*)?$",
     re.MULTILINE,
 )
 

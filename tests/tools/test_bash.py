@@ -193,6 +193,13 @@ async def test_a_new_shell_has_the_saved_state_and_says_so(box, ending):
     assert not noted(await bash(box, "unset E V M f"), "new shell")
 
 
+async def test_the_short_names_that_scripts_use_are_theirs(box):
+    assert await sh(box, "f() { local __s=1 __h=2; echo $__s$__h; }; f; unset -f f") == "12\n"
+    await sh(box, "__f=a __h=b __s=c")
+    await bash(box, "exit")
+    assert await sh(box, "echo $__f$__h$__s; unset __f __h __s") == "abc\n"
+
+
 async def test_a_command_sent_to_a_dying_shell_runs_once_in_the_next(box):
     for _ in range(40):
         await sh(box, "set -t")
