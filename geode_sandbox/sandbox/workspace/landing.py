@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import shutil
 import stat
 import tarfile
@@ -28,7 +29,7 @@ MAX_BYTES = 20 * 2**30
 MAX_ENTRIES = 1_000_000
 
 # The rest of a `.git` can name programs, which a mere `git status` on the host would run.
-_GIT_DATA = {"HEAD", "index", "info", "logs", "objects", "packed-refs", "refs", "shallow"}
+_GIT_DATA = re.compile(r"HEAD|index|sharedindex\.\w+|info|logs|objects|packed-refs|refs|shallow")
 
 
 class Landing:
@@ -140,7 +141,7 @@ class Landing:
                 is_folder or self._whole_git
             )
         else:
-            is_barred = enters_git(above) and name not in _GIT_DATA and not self._whole_git
+            is_barred = enters_git(above) and not (self._whole_git or _GIT_DATA.fullmatch(name))
         if is_barred:
             self._barred.add(rel)
             self.skip(rel)

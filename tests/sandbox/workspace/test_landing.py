@@ -106,6 +106,7 @@ def test_links_that_lead_outside_and_the_hosts_git_are_skipped(tmp_path):
 @pytest.mark.parametrize("whole_git", [False, True])
 def test_a_new_git_folder_brings_its_history_and_nothing_that_git_would_run(tmp_path, whole_git):
     repo = make_repo(tmp_path / "repo", {"a": b"1"})
+    git(repo, "update-index", "--split-index")
     git(repo, "config", "core.fsmonitor", "touch ran #")
     write_tree(repo, {".git/hooks/x": b"", ".git/hooks/y": b"", "file/.git": b"gitdir: x"})
     write_tree(repo, {"link/.git": Link("../file")})
