@@ -104,9 +104,8 @@ async def _help(field: Sequence[Entrant]) -> Row:
 
 
 def _shows_usage(command: Path) -> bool:
-    return (
-        b"usage" in subprocess.check_output([command, "--help"], stderr=subprocess.DEVNULL).lower()
-    )
+    shown = subprocess.check_output([command, "--help"], stderr=subprocess.DEVNULL)
+    return b"usage" in shown.lower()
 
 
 def _memory(field: Sequence[Entrant]) -> Row:

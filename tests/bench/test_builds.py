@@ -10,7 +10,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL
+from geode_sandbox.sandbox.docker.leftovers import STAGE_LABEL
 from geode_sandbox.sandbox.egress import dialing
 from geode_sandbox.supervisor.options import choose_policy
 from tests import images
@@ -143,8 +143,11 @@ ADD ./*.txt /out/
 
     assert outcomes(trials) == {"usual": 1, "binds": UNBUILT}
     assert "pass --build-network default" in trials["binds"].detail
-    filters = "dangling=true", f"label={BUILT_LABEL}", f"label={mark}"
+    filters = "dangling=true", f"label={STAGE_LABEL}", f"label={mark}"
     assert docker("images", "-q", *(f"--filter={each}" for each in filters))
+    each_label = "{{range $k, $v := .Config.Labels}}{{$k}}={{$v}} {{end}}"
+    labels = docker("inspect", "-f", each_label, trials["usual"].image)
+    assert STAGE_LABEL not in labels.split()
     shown = tmp_path / "job" / trials["usual"].name / "verifier/test-stdout.txt"
     assert shown.read_text().split() == [
         *("linux", "shell", "$WHO", "awk", "'ann'$"),

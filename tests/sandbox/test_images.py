@@ -143,7 +143,9 @@ def wait_until(condition):
 
 def test_base_has_the_tools_of_ordinary_work(engine):
     image = find_image(engine, "base", quiet)
-    assert image == Image(image.id, "base", SETTINGS, "", "", {"geode-sandbox.image": "base"})
+    labels = {"geode-sandbox.image": "base"}
+    assert image == Image(image.id, "base", SETTINGS, "", "", labels, platform=image.platform)
+    assert image.platform.startswith("linux/")
     assert engine.api.inspect_image(image.id)["Config"]["Labels"] == {IMAGE_LABEL: "base"}
     script = """
         for name in python3 git curl gcc make ps pkill less patch file xz unzip sudo; do

@@ -14,6 +14,8 @@ from geode_sandbox.sandbox.images.recipe import BASE, DESKTOP, IMAGE_LABEL, TOOL
 from geode_sandbox.sandbox.images.toolbox import TOOLBOX_LABEL, guest_image_tag, toolbox_name
 
 BUILT_LABEL = "geode-sandbox.built"
+STAGE_LABEL = f"{BUILT_LABEL}=stage"
+"""A finished image has another value, so an image that a user builds on one never has this."""
 
 _IN_USE_OR_GONE = (403, 404, 409)
 
@@ -83,7 +85,7 @@ def remove_old_images(engine: Engine, needed: Collection[str], days: float) -> i
     ]
     old += [
         image["Id"]
-        for image in engine.api.images(filters={"label": BUILT_LABEL, "dangling": True})
+        for image in engine.api.images(filters={"label": STAGE_LABEL, "dangling": True})
         if image["Id"] not in needed and image["Created"] < time.time() - days * 86400
     ]
     return sum(_try(engine.api.remove_image, image) for image in old)

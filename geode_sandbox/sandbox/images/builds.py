@@ -15,7 +15,7 @@ from geode_sandbox.config.policy import ContainerPolicy
 from geode_sandbox.core.errors import UsageError
 from geode_sandbox.core.progress import Report
 from geode_sandbox.sandbox.docker.engine import Engine
-from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL, mark_used
+from geode_sandbox.sandbox.docker.leftovers import BUILT_LABEL, STAGE_LABEL, mark_used
 from geode_sandbox.sandbox.images.build_lock import build_lock
 from geode_sandbox.sandbox.images.dockerfiles.bases import replace_bases, stand_in
 from geode_sandbox.sandbox.images.dockerfiles.confining import UNCONFINE, Base, confine
@@ -225,7 +225,7 @@ def _limiting(limits: ContainerPolicy) -> list[str]:
 
 def _labelled(file: Dockerfile) -> Dockerfile:
     """The classic builder leaves an image with no name for each earlier stage. `gc` finds those."""
-    label, instructions = Instruction("LABEL", f"{BUILT_LABEL}=1"), list(file.instructions)
+    label, instructions = Instruction("LABEL", STAGE_LABEL), list(file.instructions)
     starts = [at for at, each in enumerate(instructions) if each.name == "FROM"]
     for at in reversed(starts[1:]):
         instructions.insert(at, label)

@@ -5,6 +5,7 @@ are renamed into place. A journal says beforehand what will be done, so the same
 back after an error, a kill or a power cut.
 """
 
+import errno
 import fcntl
 import hashlib
 import json
@@ -196,6 +197,9 @@ def _flush(paths: Iterable[str]) -> None:
             descriptor = os.open(path, os.O_RDONLY)
             try:
                 os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # Some shared folders cannot flush a folder.
+                    raise
             finally:
                 os.close(descriptor)
 

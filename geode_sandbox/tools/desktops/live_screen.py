@@ -1,7 +1,7 @@
 """Gives viewers the screen as it is now. It costs nothing until one looks, and stores nothing."""
 
 import asyncio
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from geode_sandbox.core.errors import SandboxLost
@@ -25,9 +25,10 @@ class LiveScreen:
     async def open(self) -> None:
         if self._server is None:
             path = screen_socket(self._state, self._key)
-            with short_address(path) as address:
+            # Where the state folder cannot hold a socket, a viewer shows the receipts' screens.
+            with suppress(OSError), short_address(path) as address:
                 self._server = await asyncio.start_unix_server(self._serve, address)
-            self._workshop.closing.push_async_callback(self._close, self._server, path)
+                self._workshop.closing.push_async_callback(self._close, self._server, path)
 
     async def _close(self, server: asyncio.Server, path: Path) -> None:
         server.close()
