@@ -208,7 +208,8 @@ class Deposit:
                 path.rename(target)
         if self._files:
             sync_path(self._blobs.folder)
-        connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", self._rows.values())
+        in_order = sorted(self._rows.values())  # The index's pages are then visited once each.
+        connection.executemany("INSERT OR IGNORE INTO blobs VALUES (?, ?, ?)", in_order)
         charged = 0 if self._room is None else self._waiting
         held = b"".join([*self._rows, *self._files])
         self.charged += charged

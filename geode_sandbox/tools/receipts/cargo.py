@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+from collections.abc import AsyncIterator
 
 from geode_sandbox.core.files import WORKSPACE
 from geode_sandbox.sandbox.channel import Body
@@ -19,20 +20,24 @@ class Cargo:
         self._content, self._tracker, self._deposit = order.content, tracker, deposit
         self._sent: dict[str, Kept] = {}
         self._keeping: asyncio.Future[Kept] | None = None
+        self._committing: asyncio.Future[None] | None = None
         path = order.request.get("path", "")
         if order.items is not None:
-            self.body = tracker.send(order.items, path, deposit, self._sent, order.item_flags)
+            pieces = tracker.send(order.items, path, deposit, self._sent, order.item_flags)
+            self.body = self._then_commit(pieces)
         elif self._is_large and tracker.tracks(posixpath.normpath(posixpath.join(WORKSPACE, path))):
             self._keep_in_thread()
 
     async def rest(self) -> None:
         """Until this has returned, a thread may be using the deposit."""
-        if self._keeping:
-            await asyncio.gather(self._keeping, return_exceptions=True)
+        if thread := self._keeping or self._committing:
+            await asyncio.gather(thread, return_exceptions=True)
 
     async def delivered(self, outcome: Outcome) -> dict[str, Kept]:
         """The files that are known to hold just what was sent."""
         is_as_sent = outcome.alone and outcome.status == "ok" and not outcome.failures
+        if self._committing:
+            await self._committing
         if self._content is None:
             return self._sent if is_as_sent else {}
         if not (is_as_sent and self._tracker.tracks(outcome.path)):  # A link may have led out.
@@ -45,6 +50,14 @@ class Cargo:
     @property
     def _is_large(self) -> bool:
         return len(self._content or b"") > _INLINE_BYTES
+
+    async def _then_commit(self, pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        """A large tree goes into the store while the guest is still writing and listing it."""
+        async for piece in pieces:
+            yield piece
+        if self._deposit.is_heavy:
+            loop = asyncio.get_running_loop()
+            self._committing = loop.run_in_executor(None, self._deposit.commit)
 
     def _keep_in_thread(self) -> asyncio.Future[Kept]:
         self._keeping = asyncio.get_running_loop().run_in_executor(None, self._keep)
