@@ -78,12 +78,12 @@ def _bulk(field: Sequence[Entrant], scratch: Path) -> Iterator[Row]:
 def _lives(field: Sequence[Entrant]) -> Iterator[Row]:
     starts: Times = {}
     stops: Times = {}
-    for number in range(_ROUNDS + 2):
-        is_late = number >= _SLOW_ROUNDS
+    for number in range(_ROUNDS + 1):
+        is_late = number > _SLOW_ROUNDS
         field = [each for each in field if not (is_late and stops[each.name][0] > _SLOW_SECONDS)]
         for entrant in field:
-            _round([entrant], stops, "stop", 0)
-            _round([entrant], starts, "start", 0)
+            _round([entrant], stops if number else {}, "stop", 0)
+            _round([entrant], starts if number else {}, "start", 0)
     for name, times, target in (("start to first command", starts, 1.3), ("teardown", stops, 1.2)):
         yield _against(peer.NAME, name, times, within, target)._replace(times=times)
         yield _against(UNWIRED, name, times, within, target)._replace(target="", met=None)
