@@ -156,11 +156,13 @@ class Workload:
         if reads:
             self._reads = reads.finish()
         fields |= await self._disk.verdict(fields, tag)
-        fields["out_of_memory"] = self._processes.memory_kills() > kills
-        fields["processes"] = self._processes.describe(tag)
-        if fields["processes"] and self._processes.hit_the_limit():
-            await self._processes.end(tag)
-            fields |= {"processes": [], "out_of_processes": True}
+        if self._processes.memory_kills() > kills:
+            fields["out_of_memory"] = True
+        if left := self._processes.describe(tag):
+            if self._processes.hit_the_limit():
+                await self._processes.end(tag)
+                return {**fields, "out_of_processes": True}
+            fields["processes"] = left
         return fields
 
 
