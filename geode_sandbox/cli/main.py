@@ -22,6 +22,8 @@ def main() -> None:
         run_command()
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
+    finally:
+        gc.freeze()  # Or the interpreter would take a tenth of a second to free every module.
 
 
 def _prepare_streams() -> None:

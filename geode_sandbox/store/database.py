@@ -4,6 +4,7 @@ import fcntl
 import os
 import sqlite3
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -28,6 +29,8 @@ class Database:
             self._connection = sqlite3.connect(
                 path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
+            # Also at exit, where it leaves the file whole, with no log beside it.
+            weakref.finalize(self, self._connection.close)
             self._connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
             self._connection.execute("PRAGMA fullfsync = ON")
             if durable:
@@ -35,10 +38,6 @@ class Database:
                 self._connection.execute("PRAGMA wal_autocheckpoint = 128")
         if self._version() != len(migrations):
             self._migrate(migrations)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_connection"):
-            self._connection.close()
 
     def query(self, sql: str, *values: object) -> list[Any]:
         with self._lock, explained(self.path):

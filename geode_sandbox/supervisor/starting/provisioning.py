@@ -75,9 +75,8 @@ class Provisioner:
         sandbox = await to_the_end(self._create(image, furnishing))
         if furnishing.like:
             await furnishing.like.copy_volumes_to(sandbox.container)
-        # The key is read, and its library imported, while the engine works.
         if not sandbox.is_connected:
-            await asyncio.gather(sandbox.launch(), in_thread(lambda: self._records.log.sign))
+            await asyncio.gather(sandbox.launch(), in_thread(lambda: self._warm_up(image)))
         image = sandbox.container.image or image
         if (survey := load_survey(state, self._survey_key(image))) is None:
             self._report("Listing the image's files, once for this image")
@@ -145,6 +144,12 @@ class Provisioner:
         if self.spare and (started := await self.spare.take(blueprint)):
             return self._sandbox_for(started.container).taking_over(started)
         return self._sandbox_for(await self._backend.create(blueprint))
+
+    def _warm_up(self, image: str) -> None:
+        """What takes the host a while the first time, done while the engine works."""
+        _ = self._records.log.sign
+        if survey := load_survey(self._records.state, self._survey_key(image)):
+            _image_index(survey.listing)
 
     def _sandbox_for(self, container: Box) -> Sandbox:
         record = self._records.record
