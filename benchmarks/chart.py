@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.measuring import OURS, Row
 
-_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 250, 830, 56, 30
+_WIDTH, _LEFT, _RIGHT, _TOP, _LINE = 860, 250, 830, 70, 30
 _TICKS = {1e-3: "1 ms", 1e-2: "10 ms", 0.1: "100 ms", 1: "1 s", 10: "10 s"}
 _SHORTEST, _LONGEST = 3e-4, 20
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -39,10 +39,10 @@ def _axis(bottom: int) -> Iterator[str]:
 
 def _marks(rows: list[Row]) -> Iterator[str]:
     names = dict.fromkeys(name for row in rows for name in row.times or ())
-    colours, x = dict(zip(names, _COLOURS, strict=False)), 20
-    for name, colour in colours.items():
-        yield _dot(x, 18, name, colour) + _text(x + 12, 18, name, "start")
-        x += 30 + round(6.4 * len(name))
+    colours = dict(zip(names, _COLOURS, strict=False))
+    for place, (name, colour) in enumerate(colours.items()):
+        x, y = _LEFT - 100 + 170 * (place % 4), 16 + 20 * (place // 4)
+        yield _dot(x, y, name, colour) + _text(x + 12, y, name, "start")
     for place, row in enumerate(rows):
         y = _TOP + _LINE * place
         yield _text(_LEFT - 12, y, row.operation.replace("`", ""), "end")
