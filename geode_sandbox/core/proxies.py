@@ -3,10 +3,10 @@
 import urllib.request
 from urllib.parse import urlsplit
 
+from geode_sandbox.core.loopback import is_loopback
+
 
 def proxy_for(url: str) -> str | None:
-    host = urlsplit(url).hostname or ""
-    is_direct = host in ("localhost", "::1") or host.startswith("127.")
-    if is_direct or urllib.request.proxy_bypass(host):
+    if is_loopback(url) or urllib.request.proxy_bypass(urlsplit(url).hostname or ""):
         return None
     return urllib.request.getproxies().get("https")
