@@ -1,5 +1,6 @@
 """Files as the host knows them: a path's state, and a change from one state to another."""
 
+import posixpath
 import stat
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -128,3 +129,8 @@ def net_changes(changes: Iterable[Change]) -> list[Change]:
         if (after := last[path]) or before
         if not (before and after and before.same_as(after))
     ]
+
+
+def from_workspace(path: str) -> str:
+    """Absolute and normal, where a relative path starts at the workspace. No link is followed."""
+    return posixpath.normpath(posixpath.join(WORKSPACE, path))

@@ -1,13 +1,12 @@
 """diff: the workspace's changes, for the agent that works there. Only the user can `apply`."""
 
 import io
-import posixpath
 from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
 
-from geode_sandbox.core.files import WORKSPACE, Change
+from geode_sandbox.core.files import Change, from_workspace
 from geode_sandbox.core.tasks import in_thread
 from geode_sandbox.core.text import counted, one_line
 from geode_sandbox.guest.places import within
@@ -25,7 +24,7 @@ class Diff(Tool):
     path: Text = Field(".", description="Only this file or folder.")
 
     async def answer(self, session: Session) -> str:
-        top = posixpath.normpath(posixpath.join(WORKSPACE, self.path))
+        top = from_workspace(self.path)
         changes = [each for each in await session.changes() if within(each.path, top)]
         return await in_thread(lambda: _patch(Records.find(session.id), changes))
 

@@ -7,6 +7,7 @@ import re
 from pydantic import Field
 
 from geode_sandbox.config.policy import Policy
+from geode_sandbox.core.files import from_workspace
 from geode_sandbox.core.text import one_line
 from geode_sandbox.guest.places import PROGRAMS, WORKSPACE
 from geode_sandbox.sandbox.outcome import Outcome
@@ -49,7 +50,7 @@ def _globs(glob: str, path: str) -> list[str]:
     """ripgrep starts a glob with a slash at the workspace, but it may be meant from `path`."""
     sign = "!" if glob.startswith("!") else ""
     glob = re.sub(rf"^(\.|{WORKSPACE})/", "/", glob.removeprefix(sign))
-    folder = _relative(posixpath.normpath(posixpath.join(WORKSPACE, path)))
+    folder = _relative(from_workspace(path))
     if "/" not in glob or folder == WORKSPACE:
         return [sign + glob]
     literal = re.sub(r"[][*?{}\\]", r"\\\g<0>", folder.lstrip("/"))

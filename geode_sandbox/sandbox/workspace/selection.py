@@ -1,10 +1,9 @@
 """Which changes `apply` takes, by `--only` and the policy's `protect`."""
 
-import posixpath
 from collections.abc import Sequence
 
 from geode_sandbox.core.errors import UsageError
-from geode_sandbox.core.files import WORKSPACE, Change
+from geode_sandbox.core.files import WORKSPACE, Change, from_workspace
 from geode_sandbox.sandbox.workspace.paths import fold, parents, relative
 from geode_sandbox.sandbox.workspace.patterns import Patterns, literally
 
@@ -69,4 +68,4 @@ def select(
 
 
 def _normalise(name: str) -> str:
-    return relative(posixpath.normpath(posixpath.join(WORKSPACE, name)))
+    return relative(from_workspace(name))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from geode_sandbox.core.errors import ApplyRefused, UsageError
-from geode_sandbox.core.files import WORKSPACE, Change
+from geode_sandbox.core.files import WORKSPACE, Change, from_workspace
 from geode_sandbox.core.text import one_line
 from geode_sandbox.sandbox.backend import open_backend
 from geode_sandbox.sandbox.workspace.apply import apply_changes, changing
@@ -90,7 +90,7 @@ def _note_applied(records: Records, changes: list[Change]) -> None:
 
 def copy_out(records: Records, path: str, target: str) -> tuple[Path, list[str]]:
     """As `cp` does, it copies into a folder. Gives where, and what it skipped."""
-    source = posixpath.normpath(posixpath.join(WORKSPACE, path))
+    source = from_workspace(path)
     destination = Path(target)
     if not target or not destination.parent.is_dir():
         raise UsageError(f"{target!r} is not in a folder that exists. Check the path.")

@@ -1,10 +1,9 @@
 """What a call sends in. Tracked files are stored on the way, so they need not be read back."""
 
 import asyncio
-import posixpath
 from collections.abc import AsyncIterator
 
-from geode_sandbox.core.files import WORKSPACE
+from geode_sandbox.core.files import from_workspace
 from geode_sandbox.sandbox.channel import Body
 from geode_sandbox.sandbox.outcome import Outcome
 from geode_sandbox.store.blobs import Deposit, Kept
@@ -25,7 +24,7 @@ class Cargo:
         if order.items is not None:
             pieces = tracker.send(order.items, path, deposit, self._sent, order.item_flags)
             self.body = self._then_commit(pieces)
-        elif self._is_large and tracker.tracks(posixpath.normpath(posixpath.join(WORKSPACE, path))):
+        elif self._is_large and tracker.tracks(from_workspace(path)):
             self._keep_in_thread()
 
     async def rest(self) -> None:

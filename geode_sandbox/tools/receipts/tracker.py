@@ -1,10 +1,9 @@
 """From the guest's listings to changes, with the content of each tracked file kept."""
 
-import posixpath
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import NamedTuple
 
-from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item
+from geode_sandbox.core.files import WORKSPACE, Change, Entry, Item, from_workspace
 from geode_sandbox.core.tasks import each_in_thread, in_thread
 from geode_sandbox.guest import pack, wire
 from geode_sandbox.sandbox.channel import GuestFault
@@ -55,7 +54,7 @@ class Tracker:
         flags: int = 0,
     ) -> AsyncIterator[bytes]:
         """Pack host files. Tracked ones are kept on the way, so they need not be read back."""
-        top = posixpath.normpath(posixpath.join(WORKSPACE, top))
+        top = from_workspace(top)
 
         def witness(item: Item, pieces: Iterator[bytes]) -> Iterator[bytes]:
             path = f"{top}/{item.path}" if item.path else top
